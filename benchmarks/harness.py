@@ -1,0 +1,170 @@
+"""How every benchmark is compiled, checked, timed and printed."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ON_GPU = jax.default_backend() == "gpu"
+MIB = 2**20
+BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
+# Of ‖got − want‖ / ‖want‖ in any one array, against the reference in true float32.
+TOLERANCE = {"bfloat16": 3e-2, "float32": 4e-3 if ON_GPU else 1e-4}
+
+
+@dataclasses.dataclass
+class Case:
+    """One row of a table. `ours`, `reference` and `peers` are JAX functions of the same arguments."""
+
+    name: str
+    dtype: str
+    arguments: Callable[[str], tuple[Any, ...]]  # from the type; traceable
+    ours: Callable[..., Any]
+    reference: Callable[..., Any] | None
+    peers: dict[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    # Peers from other frameworks: each builds a step from the type, and returns it with its way to wait.
+    foreign: dict[str, Callable[[str], tuple[Callable[[], Any], Callable[[Any], Any]]]] = dataclasses.field(
+        default_factory=dict
+    )
+    constants: tuple[Any, ...] = ()  # passed first, and not differentiated
+    peer_dtypes: tuple[str, ...] | None = None
+    floor_bytes: int | None = None
+    backward: bool = True
+    tolerance: float | None = None
+
+
+def milliseconds(step: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready) -> float:
+    """The median of five warm runs, each of enough calls back to back to last 15 ms."""
+
+    def run(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = step()
+        wait(result)
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    run(1)
+    estimate = run(1)
+    if estimate > 1000:
+        return estimate
+    return statistics.median(run(min(100, 1 + int(15 / estimate))) for _ in range(5))
+
+
+def normal(seed: int, shape: Sequence[int], dtype: str, scale: float = 1.0) -> jax.Array:
+    return (scale * jax.random.normal(jax.random.key(seed, impl="rbg"), shape)).astype(dtype)
+
+
+@dataclasses.dataclass
+class _Program:
+    make_inputs: Any
+    step: Any
+
+    @property
+    def temporary_mib(self) -> float:
+        return self.step.memory_analysis().temp_size_in_bytes / MIB
+
+
+def _step(case: Case, f: Callable[..., Any], constants: Any, arguments: Any, cotangents: Any) -> Any:
+    if not case.backward:
+        return f(*constants, *arguments)
+    outputs, pullback = jax.vjp(functools.partial(f, *constants), *arguments)
+    return outputs, pullback(cotangents)
+
+
+def _compile(case: Case, f: Callable[..., Any], dtype: str, exact: bool = False) -> _Program:
+    """With `exact`, f runs in true float32 on the same rounded inputs."""
+
+    def make_inputs() -> Any:
+        arguments = case.arguments(dtype)
+        outputs = jax.eval_shape(f, *case.constants, *arguments)
+        return arguments, jax.tree.map(lambda y: normal(99, y.shape, dtype), outputs)
+
+    def step(constants: Any, *inputs: Any) -> Any:
+        with jax.default_matmul_precision("highest" if exact else None):
+            return _step(case, f, constants, *jax.tree.map(lambda x: x.astype("float32") if exact else x, inputs))
+
+    maker = jax.jit(make_inputs).lower()
+    return _Program(None if exact else maker.compile(), jax.jit(step).lower(case.constants, *maker.out_info).compile())
+
+
+@jax.jit
+def _distance(got: Any, want: Any) -> jax.Array:
+    def relative(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.linalg.norm((a - b).ravel()) / jnp.maximum(jnp.linalg.norm(b.ravel()), 1e-30)
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(relative, got, want))).max()
+
+
+def _peer_dtypes(case: Case) -> tuple[str, ...]:
+    return case.peer_dtypes or (("bfloat16", "float16") if case.dtype == "bfloat16" else (case.dtype,))
+
+
+def measure(cases: Sequence[Case], with_peers: bool) -> Iterator[dict[str, Any]]:
+    """Compiles everything first, in parallel, so that nothing else runs during the timings."""
+    with ThreadPoolExecutor() as pool:
+        ours = [pool.submit(_compile, case, case.ours, case.dtype) for case in cases]
+        exact = [case.reference and pool.submit(_compile, case, case.reference, case.dtype, True) for case in cases]
+        peers = [
+            {(name, t): pool.submit(_compile, case, f, t) for name, f in case.peers.items() for t in _peer_dtypes(case)}
+            if with_peers
+            else {}
+            for case in cases
+        ]
+
+    for case, own, reference, rivals in zip(cases, ours, exact, peers, strict=True):
+        program = own.result()
+        inputs = (case.constants, *program.make_inputs())
+        row: dict[str, Any] = {"name": case.name, "dtype": case.dtype, "peers": {}, "peer_mib": {}}
+        if reference:
+            row["error"] = float(_distance(program.step(*inputs), reference.result().step(*inputs)))
+            row["wrong"] = not row["error"] <= (case.tolerance or TOLERANCE[case.dtype])
+        row |= {"ms": milliseconds(functools.partial(program.step, *inputs)), "mib": program.temporary_mib}
+        if case.floor_bytes and ON_GPU:
+            row["floor"] = case.floor_bytes / BYTES_A_MILLISECOND
+
+        times = []
+        for (name, _), future in rivals.items():
+            rival = future.result()
+            inputs = (case.constants, *rival.make_inputs())
+            times.append((name, milliseconds(functools.partial(rival.step, *inputs))))
+            row["peer_mib"][name] = min(rival.temporary_mib, row["peer_mib"].get(name, np.inf))
+        del inputs
+        for name, build in case.foreign.items() if with_peers else ():
+            times += [(name, milliseconds(*build(dtype))) for dtype in _peer_dtypes(case)]
+        for name, ms in times:
+            row["peers"][name] = min(ms, row["peers"].get(name, np.inf))
+        yield row
+
+
+def speedup(row: dict[str, Any]) -> float:
+    return min(row["peers"].values(), default=np.nan) / row["ms"]
+
+
+def describe(row: dict[str, Any]) -> str:
+    parts = [f"{row['name']:26} {row['dtype']:8} {row['ms']:8.3f} ms {row['mib']:6.0f} MiB"]
+    if row["peers"]:
+        parts.append(f"{speedup(row):5.2f}x")
+    if "floor" in row:
+        parts.append(f"{row['ms'] / row['floor']:.2f} of floor")
+    if "error" in row:
+        parts.append(f"error {row['error']:.0e}" + " WRONG" * row["wrong"])
+    for name, ms in row["peers"].items():
+        parts.append(f"{name} {ms:.3f}" + (f" ({row['peer_mib'][name]:.0f} MiB)" if name in row["peer_mib"] else ""))
+    return " | ".join(parts)
+
+
+def summarise(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """One line for each op and type: the geometric mean of the lead over the best peer, and the lowest."""
+    groups: dict[str, list[float]] = {}
+    for row in rows:
+        if row["peers"]:
+            groups.setdefault(f"{row['name'].rpartition(' ')[0]} {row['dtype']}", []).append(speedup(row))
+    for name, leads in groups.items():
+        yield f"{name}: {statistics.geometric_mean(leads):.2f}x the best peer, at least {min(leads):.2f}x"

@@ -1,0 +1,55 @@
+"""The peers that need PyTorch: cuDNN, oneDNN and cuSPARSE. Each builds a forward and backward step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.harness import ON_GPU
+
+DEVICE = "cuda" if ON_GPU else "cpu"
+Step = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+
+
+def _wait(_: Any) -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
+    """The step as a CUDA graph, which spares cuDNN its launches."""
+    if not ON_GPU:
+        return step
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        kept = step()
+    return lambda: (graph.replay(), kept, step)
+
+
+def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, **options: Any) -> Step:
+    kind = {"device": DEVICE, "dtype": getattr(torch, dtype)}
+    layer = getattr(torch.nn, cell.upper())(hidden, hidden, **options, **kind)
+    x = torch.randn(steps, batch, hidden, requires_grad=True, **kind)
+    d_y = torch.randn(steps, batch, hidden * (1 + layer.bidirectional), **kind)
+    return _replayed(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)), _wait
+
+
+def sparse_sum(indexes: Any, features: int, dtype: str) -> Step:
+    """`indexes`: (offsets, neighbours) by receiver and by sender, so the transpose is built beforehand."""
+    kind = {"device": DEVICE, "dtype": getattr(torch, dtype)}
+
+    def matrix(offsets: Any, neighbours: Any) -> torch.Tensor:
+        offsets, neighbours = (torch.from_numpy(np.array(a)).to(DEVICE) for a in (offsets, neighbours))
+        return torch.sparse_csr_tensor(
+            offsets, neighbours, torch.ones(len(neighbours), **kind), (len(offsets) - 1,) * 2
+        )
+
+    ahead, back = (matrix(*index) for index in indexes)
+    x, d_y = (torch.randn(ahead.shape[0], features, **kind) for _ in range(2))
+    return lambda: (ahead @ x, back @ d_y), _wait

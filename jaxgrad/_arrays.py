@@ -1,0 +1,44 @@
+"""Small helpers on arrays and their types, in plain JAX."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Tree = TypeVar("Tree")
+
+
+def wide(dtype: Any) -> Any:
+    """The type of sums and carried state: at least float32."""
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+def vary_together(tree: Tree, like: Any = ()) -> Tree:
+    """Inside `shard_map`, marks every array as varying over each mesh axis that any of them, or of `like`, does."""
+
+    def varying(x: jax.Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves((tree, like))))
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying(x), key=str))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def live_steps(lengths: jax.Array, steps: int) -> jax.Array:
+    """`[..., steps]`: whether each step comes before its sequence's end."""
+    return jnp.arange(steps, dtype=lengths.dtype) < lengths[..., None]
+
+
+def pad_axis(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.Array:
+    """Pads the end of one axis, up to `size`."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis])
+    return x if size == x.shape[axis] else jnp.pad(x, widths, mode=mode if x.size else "constant")
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

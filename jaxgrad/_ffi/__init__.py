@@ -1,0 +1,1 @@
+"""The bridge to the compiled kernels, and the rules that make every op compose with JAX."""

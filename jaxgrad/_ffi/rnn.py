@@ -1,0 +1,216 @@
+"""A recurrent layer as kernels: the sweeps do what is sequential, and XLA the four large products."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxgrad._arrays import live_steps, pad_axis, round_up, wide
+from jaxgrad._ffi.batching import Kernel
+from jaxgrad._ffi.operation import Operation, explicit_spec
+from jaxgrad._ffi.rnn_sweeps import CELLS, HIDDEN_MULTIPLE, OUTPUTS, Sweep
+from jaxgrad.reference import rnn as reference
+from jaxgrad.reference.rnn import Controls, Spiking, State
+from jaxgrad.types import RNNWeights
+
+_DEAD, _CLEAR = 1, 2
+_ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
+
+wanted_schedule = contextvars.ContextVar("wanted_schedule", default="any")
+
+
+@contextlib.contextmanager
+def force_schedule(schedule: str) -> Iterator[None]:
+    """Makes the layers traced inside run "cluster", "grid" or "stepwise" on a GPU. For tests and benchmarks."""
+    token = wanted_schedule.set(schedule)
+    try:
+        yield
+    finally:
+        wanted_schedule.reset(token)
+
+
+class Inputs(NamedTuple):
+    x: jax.Array
+    weights: tuple[RNNWeights, ...]  # one for each direction
+    states: tuple[State, ...]
+    threshold: jax.Array | None
+
+
+class Constants(NamedTuple):
+    controls: Controls
+    spiking: Spiking | None
+
+
+class _Packed(NamedTuple):
+    """The inputs as the sweeps want them: directions side by side, and the hidden size padded."""
+
+    x: jax.Array  # [..., T, input]
+    kernel: jax.Array  # [input, directions · gates · hidden]
+    weights: jax.Array  # [directions, hidden, gates · hidden]
+    parameters: jax.Array  # [directions, learned, hidden]
+    initial: jax.Array  # [..., directions, states, hidden]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(Operation):
+    """Gives `(outputs, states)`: each output with its directions concatenated, and a final state for each direction."""
+
+    cell: str
+    reverse: bool
+    schedule: str
+
+    @property
+    def name(self) -> str:
+        return "rnn" if self.cell in ("tanh", "relu") else self.cell
+
+    def reference(self, inputs: Inputs, constants: Constants) -> Any:
+        runs = [
+            reference.recur(
+                self.cell,
+                inputs.x,
+                weights,
+                state,
+                constants.controls,
+                reverse=self.reverse != (direction == 1),
+                threshold=inputs.threshold,
+                spiking=constants.spiking,
+            )
+            for direction, (weights, state) in enumerate(zip(inputs.weights, inputs.states, strict=True))
+        ]
+        outputs, states = zip(*runs, strict=True)
+        return tuple(jnp.concatenate(y, axis=-1) for y in zip(*outputs, strict=True)), states
+
+    def forward(self, inputs: Inputs, constants: Constants, *, save: bool) -> tuple[Any, Any]:
+        packed = self._pack(inputs)
+        rows = (*inputs.x.shape[:-1], len(inputs.weights))
+        projected = (packed.x @ packed.kernel).reshape(*rows, packed.weights.shape[-1])
+        results = self._sweep(packed, constants, packed.initial, save=save, input=projected)
+
+        hidden = inputs.states[0][0].shape[-1]
+        outputs = [results[name][..., :hidden] for name in OUTPUTS[: CELLS[self.cell].outputs]]
+        final = self._cut_at_start(results["carried"], constants.controls)[..., :hidden]
+        states = tuple(tuple(jnp.unstack(state, axis=-2)) for state in jnp.unstack(final, axis=-3))
+        residuals = {name: results[name] for name in ("saved", "previous") if save}
+        return (tuple(y.reshape(*rows[:-1], rows[-1] * hidden) for y in outputs), states), residuals
+
+    def backward(self, inputs: Inputs, constants: Constants, residuals: Any, cotangents: Any) -> Inputs:
+        packed, unpack = jax.vjp(self._pack, inputs)
+        d_outputs, d_states = cotangents
+        rows, padded = residuals["previous"].shape[:-1], packed.weights.shape[1]
+        hidden = inputs.states[0][0].shape[-1]
+        d_states = jax.tree.map(lambda s, d: jnp.zeros_like(s) if d is None else d, inputs.states, d_states)
+        results = self._sweep(
+            packed,
+            constants,
+            self._cut_at_start(_pack_states(d_states, padded), constants.controls),
+            backward=True,
+            **residuals,
+            **{
+                n: pad_axis(d.reshape(*rows, hidden), -1, padded)
+                for n, d in zip(OUTPUTS, d_outputs, strict=False)
+                if d is not None
+            },
+        )
+
+        d_input = results["d_input"].reshape(*rows[:-1], packed.kernel.shape[1])
+        d_initial, d_parameters = jnp.split(results["carried"], [CELLS[self.cell].states], axis=-2)
+        gradients = _Packed(
+            x=d_input @ packed.kernel.T,
+            kernel=jnp.einsum(
+                "...i,...k->ik", reference.without_padding(packed.x, constants.controls.lengths), d_input
+            ),
+            weights=jnp.einsum(
+                "...dh,...dk->dhk", residuals["previous"], results.get("d_recurrent", results["d_input"])
+            ),
+            parameters=d_parameters.sum(range(len(rows) - 2)),
+            initial=d_initial,
+        )
+        return unpack(gradients)[0]
+
+    def output_specs(self, inputs: Inputs, constants: Constants) -> Any:
+        *batch, time, _ = explicit_spec(inputs.x)
+        return PartitionSpec(*batch, time), PartitionSpec(*batch)
+
+    def _pack(self, inputs: Inputs) -> _Packed:
+        gates, hidden, features = CELLS[self.cell].gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
+        padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, _ALIGNED_INPUT)
+
+        # A padding unit copies a real one, so it is finite when that is. Its row of the weights is zero.
+        def matrix(w: jax.Array, rows: int) -> jax.Array:
+            columns = pad_axis(w.reshape(len(w), gates, hidden), 2, padded, "edge")
+            return pad_axis(columns, 0, rows).reshape(rows, gates * padded)
+
+        def parameters(w: RNNWeights) -> jax.Array:
+            dtype = wide(inputs.x.dtype)
+            bias, recurrent = (
+                jnp.zeros((gates, hidden), dtype) if b is None else b.astype(dtype).reshape(gates, hidden)
+                for b in (w.bias, w.recurrent_bias)
+            )
+            if not CELLS[self.cell].split_gradient:
+                return bias + recurrent
+            threshold = [] if inputs.threshold is None else [inputs.threshold[None]]
+            return jnp.concatenate([bias[:2] + recurrent[:2], bias[2:], recurrent[2:], *threshold])
+
+        return _Packed(
+            x=pad_axis(inputs.x, -1, aligned),
+            kernel=jnp.concatenate([matrix(w.kernel, aligned) for w in inputs.weights], axis=1),
+            weights=jnp.stack([matrix(w.recurrent_kernel, padded) for w in inputs.weights]),
+            parameters=pad_axis(jnp.stack([parameters(w) for w in inputs.weights]), -1, padded, "edge"),
+            initial=_pack_states(inputs.states, padded),
+        )
+
+    def _sweep(
+        self,
+        packed: _Packed,
+        constants: Constants,
+        initial: jax.Array,
+        *,
+        backward: bool = False,
+        save: bool = False,
+        **rows: jax.Array,
+    ) -> dict[str, jax.Array]:
+        directions, _, padded = packed.parameters.shape
+        fixed = [jnp.broadcast_to(value, (directions, 1, padded)) for value in constants.spiking or ()]
+        zoneout = constants.controls.zoneout_mask
+        if zoneout is not None:
+            zoneout = jnp.stack([pad_axis(zoneout, -1, padded)] * directions, axis=-2)
+        sweep = Sweep(self.cell, self.reverse, self.schedule, jax.config.jax_default_matmul_precision, backward, save)
+        return Kernel(sweep, shared=frozenset({"weights", "parameters"}), batch_rank=packed.x.ndim - 2)(
+            weights=packed.weights,
+            parameters=jnp.concatenate([packed.parameters, *fixed], axis=1),
+            flags=self._flags(constants.controls, packed.x.shape[-2], directions),
+            zoneout=zoneout,
+            initial=initial,
+            **rows,
+        )
+
+    def _flags(self, controls: Controls, steps: int, directions: int) -> jax.Array | None:
+        """`[..., T, directions]`: which steps are dead, and which start from a zero state."""
+        if controls.lengths is None and controls.resets is None:
+            return None
+        dead = 0 if controls.lengths is None else _DEAD * ~live_steps(controls.lengths, steps)
+        clears: list[Any] = [0] * directions
+        if controls.resets is not None:
+            cuts = _CLEAR * (controls.resets & (dead == 0))
+            clears = [pad_axis(cuts[..., 1:], -1, steps) if back else cuts for back in self._reversed(directions)]
+        return jnp.stack([dead + clear for clear in clears], axis=-1).astype(jnp.uint8)
+
+    def _cut_at_start(self, final: jax.Array, controls: Controls) -> jax.Array:
+        """In reverse, a cut at step 0 comes after the last step, and clears the final state (or its cotangent)."""
+        backwards = self._reversed(final.shape[-3])
+        if controls.resets is None or not any(backwards):
+            return final
+        cut = controls.resets[..., :1].any(-1) & (True if controls.lengths is None else controls.lengths > 0)
+        return jnp.where(jnp.stack([cut & back for back in backwards], axis=-1)[..., None, None], 0, final)
+
+    def _reversed(self, directions: int) -> list[bool]:
+        return [self.reverse, not self.reverse][:directions]
+
+
+def _pack_states(states: tuple[State, ...], padded: int) -> jax.Array:
+    return pad_axis(jnp.stack([jnp.stack(state, axis=-2) for state in states], axis=-3), -1, padded)

@@ -1,0 +1,147 @@
+"""The sequential part of a recurrent layer, on whichever schedule suits. `src/rnn/arguments.h` has the layouts."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._arrays import wide
+from jaxgrad._ffi import library
+from jaxgrad._ffi.library import Arrays, Shapes, invoke, invoke_on_cpu, native
+
+HIDDEN_MULTIPLE = 16
+OUTPUTS = tuple(f"output{i}" for i in range(4))
+
+# Assumed when tracing without a GPU: the least that any supported one offers.
+_SMALL_GPU = native.DeviceLimits(16, 99 << 10, [0] * 17)
+_REDUCED_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32")
+
+
+class CellSizes(NamedTuple):
+    """As in `src/rnn/cells.h`; the handlers check that the two agree."""
+
+    gates: int
+    states: int
+    outputs: int
+    saved: int
+    learned: int
+    split_gradient: bool
+
+
+CELLS = {
+    "lstm": CellSizes(gates=4, states=2, outputs=1, saved=5, learned=4, split_gradient=False),
+    "gru": CellSizes(gates=3, states=1, outputs=1, saved=4, learned=4, split_gradient=True),
+    "tanh": CellSizes(gates=1, states=1, outputs=1, saved=1, learned=1, split_gradient=False),
+    "relu": CellSizes(gates=1, states=1, outputs=1, saved=1, learned=1, split_gradient=False),
+    "egru": CellSizes(gates=3, states=3, outputs=4, saved=6, learned=5, split_gradient=True),
+}
+
+
+@functools.cache
+def device_limits() -> Any:
+    devices = library.cuda_devices() if library.HAS_CUDA else []
+    return native.device_limits(devices[0].local_hardware_id) if devices else _SMALL_GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """One direction of differentiation through time, for `Kernel.run`."""
+
+    cell: str
+    reverse: bool
+    schedule: str
+    precision: Any
+    backward: bool = False
+    save: bool = False
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        own = ("saved", "previous", *OUTPUTS) if self.backward else ("input",)
+        operands = {name: arrays.get(name) for name in ("weights", "parameters", "flags", "zoneout", "initial", *own)}
+        rows = arrays[own[0]].shape[:4]
+        results = self._results(arrays["weights"], rows)
+        return jax.lax.platform_dependent(
+            cpu=lambda: invoke_on_cpu(self._handler, operands, results, cell=self.cell, reverse=self.reverse),
+            cuda=lambda: self._on_cuda(operands, results, rows),
+        )
+
+    @property
+    def _handler(self) -> str:
+        return "rnn_backward" if self.backward else "rnn_forward"
+
+    @property
+    def _carried(self) -> int:
+        return CELLS[self.cell].states + self.backward * CELLS[self.cell].learned
+
+    def _results(self, weights: jax.Array, rows: tuple[int, ...]) -> Shapes:
+        sizes, hidden = CELLS[self.cell], weights.shape[2]
+        groups, batch, _, directions = rows
+
+        def planes(count: int) -> jax.ShapeDtypeStruct | None:
+            return jax.ShapeDtypeStruct((*rows, count * hidden), weights.dtype) if count else None
+
+        carried = jax.ShapeDtypeStruct((groups, batch, directions, self._carried, hidden), wide(weights.dtype))
+        if self.backward:
+            d_recurrent = planes(sizes.gates * sizes.split_gradient)
+            return {"carried": carried, "d_input": planes(sizes.gates), "d_recurrent": d_recurrent}
+        outputs = {name: planes(i < sizes.outputs) for i, name in enumerate(OUTPUTS)}
+        return {"carried": carried, "saved": planes(sizes.saved * self.save), "previous": planes(self.save), **outputs}
+
+    def _on_cuda(self, operands: dict[str, Any], results: Shapes, rows: tuple[int, ...]) -> Arrays:
+        groups, batch, steps, directions = rows
+        weights = operands["weights"]
+        problem = native.Problem(
+            layers=groups * directions,
+            batch=batch,
+            steps=steps,
+            hidden=weights.shape[2],
+            gates=CELLS[self.cell].gates,
+            carried=self._carried,
+            element_bytes=weights.dtype.itemsize,
+            backward=self.backward,
+            precise=(precise := weights.dtype == jnp.float32 and self.precision not in _REDUCED_PRECISIONS),
+        )
+        wanted = native.Schedule[self.schedule]
+        if native.plan(problem, device_limits(), wanted).schedule == native.Schedule.stepwise:
+            if self.schedule not in ("any", "stepwise") and library.cuda_devices() and batch * groups:
+                raise ValueError(f"{self.cell}: the {self.schedule} schedule does not fit this problem and GPU")
+            return self._stepwise(operands, results, rows)
+
+        outputs = invoke(
+            self._handler,
+            operands,
+            {**results, "scratch": jax.ShapeDtypeStruct((problem.scratch_bytes,), jnp.uint8)},
+            cell=self.cell,
+            reverse=self.reverse,
+            precise=precise,
+            schedule=np.int32(wanted.value),
+        )
+        del outputs["scratch"]
+        return outputs
+
+    def _stepwise(self, operands: dict[str, Any], results: Shapes, rows: tuple[int, ...]) -> Arrays:
+        """XLA does each step's product, and a kernel the rest, in place in the whole sequence's buffers."""
+        groups, batch, steps, directions = rows
+        matrices = operands["weights"].reshape(groups * directions, *operands["weights"].shape[2:])
+        sent = jax.ShapeDtypeStruct((len(matrices), batch, matrices.shape[1 + self.backward]), matrices.dtype)
+        kept = [name for name, shape in results.items() if shape is not None]
+        run_pass = functools.partial(
+            invoke,
+            f"{self._handler}_pass",
+            results={**results, "pass": jax.ShapeDtypeStruct((), jnp.int32), "sent": sent},
+            cell=self.cell,
+            reverse=self.reverse,
+        )
+
+        def body(last: Arrays, _: None) -> tuple[Arrays, None]:
+            product = "lbk,lhk->lbh" if self.backward else "lbh,lhk->lbk"
+            with jax.default_matmul_precision(self.precision):
+                sums = jnp.einsum(product, last["sent"], matrices, preferred_element_type=wide(matrices.dtype))
+            in_place = {f"old_{name}": last[name] for name in kept}
+            aliases = dict(zip(in_place, kept, strict=True))
+            return run_pass({**operands, "pass": last["pass"], "sums": sums, **in_place}, aliases=aliases), None
+
+        last, _ = jax.lax.scan(body, run_pass({**operands, "pass": None, "sums": None}), length=steps, unroll=8)
+        return {name: last[name] for name in kept}

@@ -1,0 +1,156 @@
+"""Reads other frameworks' trained recurrent weights. Nothing here imports those frameworks."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad.types import RNNWeights
+
+__all__ = ["egru_from_evnn", "rnn_from_equinox", "rnn_from_flax", "rnn_from_torch"]
+
+_TORCH_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # in RNNWeights' order
+_TORCH_KEY = re.compile(rf"({'|'.join(_TORCH_FIELDS)})_l(0|[1-9]\d*)(_reverse)?")
+# Paddle's state_dict lists each parameter a second time, under the cell that uses it.
+_PADDLE_ALIAS = re.compile(r"(\d+)\.cell(_fw|_bw)?\.(\w+)")
+
+
+def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[RNNWeights | tuple[RNNWeights, RNNWeights]]:
+    """The `layers` for `stacked`, from the `state_dict()` of PyTorch's or Paddle's LSTM, GRU or RNN."""
+    source = _Source("rnn_from_torch", {k: v for k, v in state_dict.items() if _aliased(k) not in state_dict})
+    matches = [match for key in source.entries if (match := _TORCH_KEY.fullmatch(key))]
+    source.expect_only(match[0] for match in matches)
+    fields = {"weight_ih", "weight_hh"} | {match[1] for match in matches}
+    if fields & {"bias_ih", "bias_hh"}:
+        fields |= {"bias_ih", "bias_hh"}
+
+    def direction(suffix: str) -> RNNWeights:
+        arrays: Any = [source[field + suffix].T if field in fields else None for field in _TORCH_FIELDS]
+        return source.checked(RNNWeights(*arrays), [field + suffix for field in _TORCH_FIELDS])
+
+    depth = 1 + max((int(match[2]) for match in matches), default=0)
+    if any(match[3] for match in matches):
+        return [(direction(f"_l{i}"), direction(f"_l{i}_reverse")) for i in range(depth)]
+    return [direction(f"_l{i}") for i in range(depth)]
+
+
+def egru_from_evnn(state_dict: Mapping[str, Any]) -> tuple[RNNWeights, jax.Array]:
+    """The `(weights, threshold)` for `egru`, from the `state_dict()` of EvNN's EGRU."""
+    source = _Source("egru_from_evnn", state_dict)
+    keys = RNNWeights._fields[:4]
+    source.expect_only([*keys, "thr"])
+    weights = source.checked(RNNWeights(*[source[key] for key in keys]), keys, gates=(3,))
+    source.expect_shape("thr", source["thr"], weights.recurrent_kernel.shape[:1])
+
+    def reorder(w: jax.Array) -> jax.Array:
+        z, r, n = jnp.split(w, 3, axis=-1)
+        return jnp.concatenate([r, z, n], axis=-1)
+
+    # EvNN clamps its threshold before each use, so a saved one can lie just outside.
+    return jax.tree.map(reorder, weights), source["thr"].clip(0, 1)
+
+
+def rnn_from_flax(cell: Any) -> RNNWeights:
+    """The weights of an NNX `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`, or of a Linen one's params."""
+    name = "rnn_from_flax"
+    if getattr(cell, "residual", False):
+        raise ValueError(f"{name}: a SimpleCell with residual=True is not a plain RNN")
+    for attribute, allowed in (("gate_fn", ("sigmoid",)), ("activation_fn", ("tanh", "relu"))):
+        function = getattr(getattr(cell, attribute, None), "__name__", allowed[0])
+        if function not in (allowed[:1] if hasattr(cell, "gate_fn") else allowed):
+            raise ValueError(f"{name}: no op here has the cell's {attribute}, {function}")
+
+    if isinstance(cell, Mapping):
+        dense = cell.get("params", cell)
+        entries = {f"{k}.{field}": w for k, v in dense.items() if isinstance(v, Mapping) for field, w in v.items()}
+        entries |= {k: v for k, v in dense.items() if not isinstance(v, Mapping)}
+    else:
+        parts = ((k, v, field) for k, v in getattr(cell, "__dict__", {}).items() for field in ("kernel", "bias"))
+        entries = {f"{k}.{field}": w[...] for k, v, field in parts if (w := getattr(v, field, None)) is not None}
+    source = _Source(name, {key.replace("if_.", "if."): value for key, value in entries.items()})
+
+    layouts = [
+        (["dense_i"], ["dense_h"]),
+        (["ii", "if", "ig", "io"], ["hi", "hf", "hg", "ho"]),
+        (["ir", "iz", "in"], ["hr", "hz", "hn"]),
+        (["i"], ["h"]),
+    ]
+    inputs, recurrent = max(layouts, key=lambda pair: sum(f"{k}.kernel" in source.entries for k in pair[0] + pair[1]))
+    source.expect_only(f"{k}.{field}" for k in inputs + recurrent for field in ("kernel", "bias"))
+
+    def joined(keys: list[str], field: str) -> Any:
+        if field == "bias" and not any(f"{k}.bias" in source.entries for k in keys):
+            return None
+        # A gate that Flax gives no bias has a zero one here.
+        absent = jnp.zeros_like(source[f"{keys[0]}.kernel"][0])
+        parts = [source[f"{k}.{field}"] if field == "kernel" or f"{k}.bias" in source.entries else absent for k in keys]
+        return jnp.concatenate(parts, axis=-1)
+
+    order = [(keys, field) for field in ("kernel", "bias") for keys in (inputs, recurrent)]
+    return source.checked(RNNWeights(*[joined(*pair) for pair in order]), [f"{k[0]}.{field}" for k, field in order])
+
+
+def rnn_from_equinox(cell: Any) -> RNNWeights:
+    """The weights of an Equinox `LSTMCell` or `GRUCell`."""
+    keys = ("weight_ih", "weight_hh", "bias", "bias_n")
+    entries = cell if isinstance(cell, Mapping) else {key: getattr(cell, key, None) for key in keys}
+    source = _Source("rnn_from_equinox", {key: value for key, value in entries.items() if value is not None})
+    source.expect_only(keys)
+    kernel, recurrent = source["weight_ih"].T, source["weight_hh"].T
+    weights = source.checked(RNNWeights(kernel, recurrent, source["bias"] if "bias" in source.entries else None), keys)
+    hidden, width = recurrent.shape
+    if "bias_n" not in source.entries and (weights.bias is None or width != 3 * hidden):
+        return weights
+    source.expect_shape("bias_n", source["bias_n"], (width - 2 * hidden,))
+    return weights._replace(recurrent_bias=jnp.pad(source["bias_n"], (2 * hidden, 0)))
+
+
+def _aliased(key: str) -> str | None:
+    match = _PADDLE_ALIAS.fullmatch(key)
+    return match and f"{match[3]}_l{match[1]}{'_reverse' if match[2] == '_bw' else ''}"
+
+
+def _to_jax(value: Any) -> jax.Array:
+    if not hasattr(value, "detach"):
+        return jnp.array(value)
+    tensor = value.detach().cpu()
+    if "bfloat16" in str(tensor.dtype):  # which NumPy cannot receive
+        return jnp.array(np.asarray(tensor.float()), jnp.bfloat16)
+    return jnp.array(np.asarray(tensor))
+
+
+class _Source:
+    """Named weights, with errors that name the key."""
+
+    def __init__(self, reader: str, entries: Mapping[str, Any]) -> None:
+        self.reader, self.entries = reader, entries
+
+    def __getitem__(self, key: str) -> jax.Array:
+        if key not in self.entries:
+            raise ValueError(f"{self.reader}: key {key!r} is missing; found {sorted(self.entries)}")
+        return _to_jax(self.entries[key])
+
+    def expect_only(self, known: Iterable[str]) -> None:
+        if unknown := sorted(set(self.entries) - set(known)):
+            raise ValueError(f"{self.reader}: unknown keys {unknown}; pass one recurrent module's, without a prefix")
+
+    def expect_shape(self, key: str, array: jax.Array, shape: tuple[int, ...]) -> None:
+        if array.shape != shape:
+            raise ValueError(f"{self.reader}: {key!r} needs shape {shape} once converted, got {array.shape}")
+
+    def checked(self, weights: RNNWeights, keys: Any, gates: tuple[int, ...] = (1, 3, 4)) -> RNNWeights:
+        recurrent, projection = weights.recurrent_kernel, weights.projection
+        hidden = len(recurrent if projection is None else projection) if recurrent.ndim == 2 else 0
+        if not hidden or recurrent.shape[1] not in [count * hidden for count in gates]:
+            raise ValueError(
+                f"{self.reader}: {keys[1]!r} has shape {recurrent.shape} once converted, which fits no cell"
+            )
+        width = recurrent.shape[1]
+        shapes = [(*weights.kernel.shape[:1], width), recurrent.shape, (width,), (width,), (hidden, len(recurrent))]
+        for key, array, shape in zip(keys, weights, shapes, strict=False):
+            if array is not None:
+                self.expect_shape(key, array, shape)
+        return weights

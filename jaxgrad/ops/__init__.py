@@ -1,0 +1,1 @@
+"""The public ops: their argument checks and documentation."""

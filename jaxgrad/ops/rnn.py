@@ -1,0 +1,233 @@
+"""The recurrent ops."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxgrad._ffi.operation import Implementation
+from jaxgrad.ops.checks import Checks
+from jaxgrad.ops.dropout import active_rate, dropout
+from jaxgrad.ops.rnn_layer import run_layer
+from jaxgrad.reference.rnn import Spiking
+from jaxgrad.types import EGRUOutput, EGRUState, LSTMState, RNNWeights
+
+Layer = RNNWeights | tuple[RNNWeights, RNNWeights]
+
+
+def lstm(
+    x: ArrayLike,
+    weights: RNNWeights,
+    state: LSTMState | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    zoneout_mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, LSTMState]:
+    """A long short-term memory layer. The same inputs give the same bits, backward too.
+
+    With gates `i, f, g, o = split(x @ kernel + bias + h @ recurrent_kernel + recurrent_bias)`::
+
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)            # then h @ projection, if there is one
+
+    Args:
+        x: `[..., time, input]`, with any number of leading axes.
+        weights: the matrices and biases.
+        state: `[..., hidden]` arrays, broadcast over the leading axes. `None` is zeros of at least float32.
+        lengths: `[...]`. Steps from the length on are never read; they carry the state and put out 0.
+        resets: `[..., time]`, true at the first step of an episode. No state crosses the cut before that step.
+        reverse: run from the last live step to the first. The output stays in the input's order.
+        zoneout_mask: broadcast to the output's shape. The new `h` becomes `old + mask * (new - old)`.
+        implementation: `"kernel"`, `"reference"` (plain JAX), or `None` for the best on the platform.
+
+    Returns:
+        `h` after each step, `[..., time, hidden]`, and the final state in the type it was given.
+    """
+    options = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    (y,), (final,) = run_layer("lstm", x, [weights], [state], reverse=reverse, implementation=implementation, **options)
+    return y, final
+
+
+def gru(
+    x: ArrayLike,
+    weights: RNNWeights,
+    state: ArrayLike | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    zoneout_mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """A gated recurrent unit layer. The arguments are those of `lstm`, with the array `h` as the state.
+
+    With `p = x @ kernel + bias` and `q = h @ recurrent_kernel + recurrent_bias`, each split into `r, z, n`::
+
+        r, z = sigmoid(p_r + q_r), sigmoid(p_z + q_z)
+        h = z * h + (1 - z) * tanh(p_n + r * q_n)
+    """
+    options = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    (y,), (final,) = run_layer("gru", x, [weights], [state], reverse=reverse, implementation=implementation, **options)
+    return y, final
+
+
+def rnn(
+    x: ArrayLike,
+    weights: RNNWeights,
+    state: ArrayLike | None = None,
+    *,
+    activation: Literal["tanh", "relu"] = "tanh",
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    zoneout_mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """An Elman layer: `h = activation(x @ kernel + bias + h @ recurrent_kernel + recurrent_bias)`.
+
+    The other arguments are those of `lstm`, with the array `h` as the state.
+    """
+    Checks("rnn").choice("activation", activation, ("tanh", "relu"))
+    options = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    (y,), (h,) = run_layer(activation, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
+    return y, h
+
+
+def egru(
+    x: ArrayLike,
+    weights: RNNWeights,
+    threshold: ArrayLike,
+    state: EGRUState | None = None,
+    *,
+    dampening: ArrayLike = 0.7,
+    support: ArrayLike = 1.0,
+    trace_decay: ArrayLike = 0.9,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    zoneout_mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[EGRUOutput, EGRUState]:
+    """An event-based GRU layer (Subramoney et al., 2023), whose units speak only when they cross a threshold.
+
+    With `c` the result of `gru`'s step from `h`, but with `q` computed from `y`, and after any zoneout::
+
+        events = c > threshold
+        y, h = events * c, c - events * threshold
+        trace = trace_decay * trace + (1 - trace_decay) * y
+
+    The derivative of `events` is taken to be `dampening * max(0, 1 - support * |c - threshold|)`.
+    `threshold` is `[hidden]`, used as given. The three scalars may be traced, and get no gradient.
+    The other arguments are those of `lstm`.
+    """
+    check = Checks("egru")
+    spiking = Spiking(
+        check.scalar("dampening", dampening),
+        check.scalar("support", support),
+        check.fraction("trace_decay", trace_decay),
+    )
+    outputs, (final,) = run_layer(
+        "egru",
+        x,
+        [weights],
+        [state],
+        lengths=lengths,
+        resets=resets,
+        reverse=reverse,
+        zoneout_mask=zoneout_mask,
+        implementation=implementation,
+        threshold=check.array("threshold", threshold),
+        spiking=spiking,
+    )
+    return EGRUOutput(*outputs), final
+
+
+def stacked(
+    cell: Callable[..., Any],
+    x: ArrayLike,
+    layers: Sequence[Layer],
+    states: Sequence[Any] | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    key: jax.Array | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, Any]:
+    """Several recurrent layers, each in one direction or both.
+
+    Args:
+        cell: `lstm`, `gru`, `rnn`, or a `functools.partial` of one that sets its options.
+        x: `[..., time, input]`.
+        layers: each an `RNNWeights`, or a (forward, backward) pair of them. A pair runs in one launch, and its outputs
+            are concatenated.
+        states: mirrors `layers`. Any part may be `None`.
+        lengths: as for `lstm`.
+        resets: as for `lstm`.
+        dropout_rate: of the `dropout` before each layer `i > 0`, whose key is `fold_in(key, i)`.
+        key: needed if that dropout is active.
+        implementation: as for `lstm`; overrides the partial's.
+
+    Returns:
+        The last layer's output, and the final states, which mirror `states`, or `layers` without it.
+    """
+    check = Checks("stacked")
+    name, options = _unwrap(check, cell)
+    given = {"lengths": lengths, "resets": resets, "implementation": implementation}
+    options |= {option: value for option, value in given.items() if value is not None}
+    if isinstance(layers, RNNWeights) or not isinstance(layers, Sequence) or not layers:
+        raise check.error(
+            "layers", "a non-empty list of RNNWeights or of pairs of them", type(layers).__name__, TypeError
+        )
+    is_list = isinstance(states, list | tuple) and not isinstance(states, LSTMState)
+    if states is not None and (not is_list or len(states) != len(layers)):
+        got = f"{len(states)} of them" if is_list else type(states).__name__
+        raise check.error("states", f"a list with an entry for each of the {len(layers)} layers", got)
+    rate, key = active_rate(check, "dropout_rate", dropout_rate, key, applies=len(layers) > 1)
+
+    y: Any = x
+    finals = []
+    for i, (layer, state) in enumerate(zip(layers, states or [None] * len(layers), strict=True)):
+        if i > 0 and key is not None:
+            y = dropout(y, rate, jax.random.fold_in(key, i), implementation=options.get("implementation"))
+        if isinstance(layer, RNNWeights):
+            (y,), (final,) = run_layer(name, y, [layer], [state], **options)
+        else:
+            pair = _pair(check, f"layers[{i}]", layer)
+            (y,), final = run_layer(
+                name, y, pair, (None, None) if state is None else _pair(check, f"states[{i}]", state), **options
+            )
+            final = _mirror(final, layer if state is None else state)
+        finals.append(final)
+    return y, _mirror(finals, layers if states is None else states)
+
+
+def _unwrap(check: Checks, cell: Any) -> tuple[str, dict[str, Any]]:
+    """The cell's name for `run_layer`, and the options that a partial sets."""
+    options: dict[str, Any] = {}
+    while isinstance(cell, functools.partial) and not cell.args:
+        cell, options = cell.func, cell.keywords | options
+    if cell not in (lstm, gru, rnn):
+        raise check.error("cell", "lstm, gru, rnn or a functools.partial of one with keywords only", cell, TypeError)
+    name = options.pop("activation", "tanh") if cell is rnn else cell.__name__
+    if cell is rnn:
+        check.choice("activation", name, ("tanh", "relu"))
+    for option in options:
+        check.choice("cell's option", option, ("lengths", "resets", "reverse", "zoneout_mask", "implementation"))
+    return name, options
+
+
+def _pair(check: Checks, name: str, value: Any) -> Sequence[Any]:
+    if type(value) not in (tuple, list) or len(value) != 2:
+        raise check.error(name, "a (forward, backward) pair", type(value).__name__, TypeError)
+    return value
+
+
+def _mirror(items: Sequence[Any], like: Any) -> Any:
+    """A list or a tuple as the caller's is, so that the result can be a `scan` carry."""
+    return list(items) if isinstance(like, list) else tuple(items)

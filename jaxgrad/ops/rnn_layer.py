@@ -1,0 +1,166 @@
+"""What the recurrent ops share: checks, types and broadcasting, for one layer in one or both directions."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._arrays import wide
+from jaxgrad._ffi.operation import Implementation, apply
+from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent, wanted_schedule
+from jaxgrad._ffi.rnn_sweeps import CELLS
+from jaxgrad.ops.checks import Checks
+from jaxgrad.ops.rnn_projection import projected_lstm
+from jaxgrad.reference.rnn import Controls, Spiking, State
+from jaxgrad.types import EGRUState, LSTMState, RNNWeights
+
+_STATE_TYPES: dict[str, Any] = {"lstm": LSTMState, "egru": EGRUState}
+
+
+def run_layer(
+    cell: str,
+    x: Any,
+    directions: Sequence[Any],
+    states: Sequence[Any],
+    *,
+    lengths: Any = None,
+    resets: Any = None,
+    reverse: bool = False,
+    zoneout_mask: Any = None,
+    implementation: Implementation = None,
+    threshold: Any = None,
+    spiking: Spiking | None = None,
+) -> tuple[State, tuple[Any, ...]]:
+    """Returns the cell's outputs, with the directions concatenated, and each direction's final state."""
+    check = Checks(Recurrent(cell, False, "any").name)
+    check.implementation(implementation)
+    controls = Controls(
+        check.lengths("lengths", lengths),
+        check.optional("resets", resets),
+        check.optional("zoneout_mask", zoneout_mask),
+    )
+    return _run_layer(
+        Recurrent(cell, check.flag("reverse", reverse), wanted_schedule.get()),
+        implementation,
+        check.array("x", x),
+        tuple(_weights_as_arrays(check, weights) for weights in directions),
+        tuple(_state_as_arrays(check, cell, state) for state in states),
+        threshold,
+        Constants(controls, spiking),
+    )
+
+
+def _weights_as_arrays(check: Checks, weights: Any) -> RNNWeights:
+    if not isinstance(weights, RNNWeights):
+        raise check.error("weights", "an RNNWeights", type(weights).__name__, TypeError)
+    convert = (check.array, check.array, check.optional, check.optional, check.optional)
+    return RNNWeights(*(f(f"weights.{name}", w) for f, name, w in zip(convert, weights._fields, weights, strict=True)))
+
+
+def _state_as_arrays(check: Checks, cell: str, state: Any) -> State | None:
+    if state is None:
+        return None
+    if cell not in _STATE_TYPES:
+        if isinstance(state, tuple):
+            raise check.error("state", "one array", type(state).__name__, TypeError)
+        return (check.array("state", state),)
+    kind = _STATE_TYPES[cell]
+    if not isinstance(state, kind):
+        needed = f"an {kind.__name__}({', '.join(kind._fields)}), since frameworks order these differently"
+        raise check.error("state", needed, type(state).__name__, TypeError)
+    return tuple(check.array(f"state.{name}", part) for name, part in state._asdict().items())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_layer(
+    op: Recurrent,
+    implementation: Implementation,
+    x: jax.Array,
+    directions: tuple[RNNWeights, ...],
+    given: tuple[State | None, ...],
+    threshold: jax.Array | None,
+    constants: Constants,
+) -> tuple[State, tuple[Any, ...]]:
+    check = Checks(op.name)
+    check.rank("x", x, 2, "(..., time, input)")
+    dtype = check.promoted("x and weights", x, directions)
+    x, directions = jax.tree.map(lambda a: a.astype(dtype), (x, directions))
+    widths = [_state_widths(check, op.cell, weights, x.shape[-1]) for weights in directions]
+    states = tuple(_initial_state(check, op.cell, *pair, x) for pair in zip(given, widths, strict=True))
+    if threshold is not None:
+        check.real("threshold", threshold)
+        check.shape("threshold", threshold, "(hidden,)", widths[0][:1])
+        threshold = threshold.astype(wide(dtype))
+    spiking = jax.tree.map(lambda value: value.astype(wide(dtype)), constants.spiking)
+
+    def run(op: Recurrent, chosen: slice) -> tuple[State, tuple[State, ...]]:
+        inputs = Inputs(x, directions[chosen], states[chosen], threshold)
+        controls = _checked_controls(check, constants.controls, x, widths[chosen][0][0])
+        if inputs.weights[0].projection is not None and implementation != "reference":
+            return projected_lstm(op, implementation, inputs, controls)
+        # Without hidden units there is nothing for a kernel to compute.
+        return apply(op, implementation if widths[chosen][0][0] else "reference", inputs, Constants(controls, spiking))
+
+    if len(directions) == 1 or (widths[0] == widths[1] and all(w.projection is None for w in directions)):
+        outputs, finals = run(op, slice(None))
+    else:
+        ahead, back = run(op, slice(1)), run(dataclasses.replace(op, reverse=not op.reverse), slice(1, 2))
+        outputs, finals = (jnp.concatenate(ahead[0] + back[0], axis=-1),), ahead[1] + back[1]
+    return outputs, tuple(_as_given(op.cell, *pair) for pair in zip(finals, given, strict=True))
+
+
+def _state_widths(check: Checks, cell: str, weights: RNNWeights, features: int) -> tuple[int, ...]:
+    """Checks the weights, and returns the width of each part of the state."""
+    gates, recurrent, projection = CELLS[cell].gates, weights.recurrent_kernel, weights.projection
+    columns = "hidden" if gates == 1 else f"{gates} * hidden"
+    if projection is not None and cell != "lstm":
+        raise check.error("weights.projection", "None (only the LSTM has one)", f"shape {projection.shape}")
+    if projection is not None and projection.ndim != 2:
+        raise check.error("weights.projection", "shape (hidden, projected)", projection.shape)
+    if recurrent.ndim != 2:
+        raise check.error("weights.recurrent_kernel", f"shape (hidden, {columns})", recurrent.shape)
+
+    hidden, fed_back = (len(recurrent),) * 2 if projection is None else projection.shape
+    rows = "hidden" if projection is None else "projected"
+    source = "" if projection is None else f" to match weights.projection {projection.shape},"
+    check.shape("weights.recurrent_kernel", recurrent, f"({rows}, {columns}){source}", (fed_back, gates * hidden))
+    check.shape("weights.kernel", weights.kernel, f"(x's last axis, {columns})", (features, gates * hidden))
+    for name in ("bias", "recurrent_bias"):
+        if (bias := getattr(weights, name)) is not None:
+            check.shape(f"weights.{name}", bias, f"({columns},)", (gates * hidden,))
+    return (fed_back, *[hidden] * (CELLS[cell].states - 1))
+
+
+def _initial_state(check: Checks, cell: str, given: State | None, widths: tuple[int, ...], x: jax.Array) -> State:
+    if given is None:
+        return tuple(jnp.zeros((*x.shape[:-2], width), wide(x.dtype)) for width in widths)
+    names = [f"state.{name}" for name in _STATE_TYPES[cell]._fields] if cell in _STATE_TYPES else ["state"]
+    for name, part in zip(names, given, strict=True):
+        check.floating(name, part)
+    return tuple(
+        check.broadcast(name, part.astype(wide(x.dtype)), "(..., hidden)", (*x.shape[:-2], width), exact=1)
+        for name, part, width in zip(names, given, widths, strict=True)
+    )
+
+
+def _as_given(cell: str, final: State, given: State | None) -> Any:
+    parts = [part.astype(like.dtype) for part, like in zip(final, given or final, strict=True)]
+    return _STATE_TYPES[cell](*parts) if cell in _STATE_TYPES else parts[0]
+
+
+def _checked_controls(check: Checks, controls: Controls, x: jax.Array, width: int) -> Controls:
+    lengths, resets, mask = controls
+    if lengths is not None:
+        lengths = check.broadcast("lengths", lengths, "(...)", x.shape[:-2])
+    if resets is not None:
+        check.boolean("resets", resets)
+        resets = check.broadcast("resets", resets, "(..., time)", x.shape[:-1], exact=1)
+    if mask is not None:
+        check.real("zoneout_mask", mask)
+        mask = check.broadcast(
+            "zoneout_mask", mask.astype(wide(x.dtype)), "(..., time, hidden)", (*x.shape[:-1], width)
+        )
+    return Controls(lengths, resets, mask)

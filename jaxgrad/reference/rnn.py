@@ -1,0 +1,124 @@
+"""The recurrent cells, and the loop that runs one over time."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._arrays import live_steps, vary_together, wide
+from jaxgrad.types import RNNWeights
+
+State = tuple[jax.Array, ...]
+Zoneout = Callable[[jax.Array, jax.Array], jax.Array]
+Step = Callable[[jax.Array, State, Zoneout], tuple[State, State]]
+
+
+class Controls(NamedTuple):
+    lengths: jax.Array | None  # [...]
+    resets: jax.Array | None  # [..., T]
+    zoneout_mask: jax.Array | None  # [..., T, H]
+
+
+class Spiking(NamedTuple):
+    dampening: jax.Array
+    support: jax.Array
+    trace_decay: jax.Array
+
+
+def lstm_cell(p: jax.Array, q: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
+    i, f, g, o = jnp.split(p + q, 4, axis=-1)
+    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return jax.nn.sigmoid(o) * jnp.tanh(c), c
+
+
+def gru_cell(p: jax.Array, q: jax.Array, h: jax.Array) -> jax.Array:
+    (p_r, p_z, p_n), (q_r, q_z, q_n) = jnp.split(p, 3, axis=-1), jnp.split(q, 3, axis=-1)
+    r, z = jax.nn.sigmoid(p_r + q_r), jax.nn.sigmoid(p_z + q_z)
+    return z * h + (1 - z) * jnp.tanh(p_n + r * q_n)
+
+
+def spike(margin: jax.Array, spiking: Spiking) -> jax.Array:
+    """1 where the margin is positive and 0 elsewhere, with a triangle for its derivative."""
+    slope = spiking.dampening * jnp.maximum(0, 1 - spiking.support * jnp.abs(margin))
+    return _step_with_slope(margin, slope)
+
+
+@jax.custom_jvp
+def _step_with_slope(margin: jax.Array, slope: jax.Array) -> jax.Array:
+    return (margin > 0).astype(margin.dtype)
+
+
+_step_with_slope.defjvp(lambda primals, tangents: (_step_with_slope(*primals), primals[1] * tangents[0]))
+
+
+def recur(
+    cell: str,
+    x: jax.Array,
+    weights: RNNWeights,
+    state: State,
+    controls: Controls,
+    *,
+    reverse: bool,
+    threshold: Any = None,
+    spiking: Any = None,
+) -> tuple[State, State]:
+    """One direction of a layer. Returns its outputs and its final state."""
+    # Widened outside the loop, so that their gradients add up over time in float32.
+    weights = jax.tree.map(lambda w: w.astype(wide(x.dtype)), weights)
+
+    def dense(v: jax.Array, matrix: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        product = jnp.matmul(v.astype(x.dtype), matrix.astype(x.dtype), preferred_element_type=matrix.dtype)
+        return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
+
+    def step(p: jax.Array, state: State, zoneout: Zoneout) -> tuple[State, State]:
+        q = dense(state[0], weights.recurrent_kernel, weights.recurrent_bias)
+        if cell == "lstm":
+            h, c = lstm_cell(p, q, state[1])
+            h = zoneout(state[0], h if weights.projection is None else dense(h, weights.projection))
+            return (h,), (h, c)
+        if cell == "egru":
+            _, h, trace = state
+            level = jnp.broadcast_to(threshold, h.shape)
+            c = zoneout(h, gru_cell(p, q, h))
+            events = spike(c - level, spiking)
+            y, h = events * c, c - events * level
+            trace = spiking.trace_decay * trace + (1 - spiking.trace_decay) * y
+            return (y, h, events, trace), (y, h, trace)
+        fresh = gru_cell(p, q, state[0]) if cell == "gru" else jnp.tanh(p + q) if cell == "tanh" else jax.nn.relu(p + q)
+        h = zoneout(state[0], fresh)
+        return (h,), (h,)
+
+    projected = dense(without_padding(x, controls.lengths), weights.kernel, weights.bias)
+    outputs, state = over_time(step, projected, state, controls, reverse=reverse)
+    return tuple(y.astype(x.dtype) for y in outputs), state
+
+
+def without_padding(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    return x if lengths is None else jnp.where(live_steps(lengths, x.shape[-2])[..., None], x, 0)
+
+
+def over_time(step: Step, x: jax.Array, state: State, controls: Controls, *, reverse: bool) -> tuple[State, State]:
+    """Runs `outputs, state = step(x[..., t, :], state, zoneout)` with lengths, resets and zoneout."""
+    live = None if controls.lengths is None else live_steps(controls.lengths, x.shape[-2])[..., None]
+    uncut = None if controls.resets is None else ~(controls.resets[..., None] & (True if live is None else live))
+
+    # Always a choice and never a product with 0, which would let NaN through.
+    def keep(where: jax.Array | None, values: State) -> State:
+        return values if where is None else tuple(jnp.where(where, v, 0) for v in values)
+
+    def body(state: State, inputs: tuple[Any, ...]) -> tuple[State, State]:
+        x, live, uncut, mask = inputs
+
+        def zoneout(old: jax.Array, new: jax.Array) -> jax.Array:
+            return new if mask is None else old + keep(live, (mask,))[0] * (new - old)
+
+        # A cut lies before its step in time, and so comes after it in reverse.
+        state = state if reverse else keep(uncut, state)
+        outputs, new = step(x, keep(live, state), zoneout)
+        state = new if live is None else tuple(jnp.where(live, a, b) for a, b in zip(new, state, strict=True))
+        return keep(uncut, state) if reverse else state, keep(live, outputs)
+
+    inputs = jax.tree.map(lambda a: jnp.moveaxis(a, -2, 0), (x, live, uncut, controls.zoneout_mask))
+    state, outputs = jax.lax.scan(body, vary_together(state, like=inputs), inputs, reverse=reverse)
+    return tuple(jnp.moveaxis(y, 0, -2) for y in outputs), state

@@ -1,0 +1,73 @@
+#include <map>
+#include <mutex>
+
+#include "common/cuda/launch.cuh"
+
+namespace jaxgrad::cuda {
+namespace {
+
+constexpr int kDefaultSharedBytes = 48 << 10;
+constexpr int kPortableCluster = 8;
+
+// Stands in, for the occupancy API, for any kernel that takes a whole processor.
+__global__ void whole_processor() {}
+
+Failure attribute(cudaDeviceAttr which, int ordinal, int& value) {
+  return failure_of(cudaDeviceGetAttribute(&value, which, ordinal));
+}
+
+Failure measure_current(int ordinal, DeviceLimits& limits) {
+  int has_clusters = 0;
+  JAXGRAD_TRY(attribute(cudaDevAttrMultiProcessorCount, ordinal, limits.processors));
+  JAXGRAD_TRY(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal, limits.shared_bytes));
+  JAXGRAD_TRY(attribute(cudaDevAttrClusterLaunch, ordinal, has_clusters));
+  // A build for older chips alone runs here from PTX that has no cluster instructions.
+  cudaFuncAttributes built;
+  JAXGRAD_TRY(failure_of(cudaFuncGetAttributes(&built, whole_processor)));
+  if (!has_clusters || built.ptxVersion < 90) return nullptr;
+
+  const void* kernel = reinterpret_cast<const void*>(whole_processor);
+  for (int size = 1; size <= kLargestCluster; ++size) {
+    const Grid grid{size, 256, limits.shared_bytes, size};
+    int& resident = limits.clusters[size];
+    // A size that this chip refuses is one that plans must not use.
+    if (allow(kernel, grid) ||
+        failure_of(cudaOccupancyMaxActiveClusters(&resident, kernel, LaunchConfig(grid, nullptr).get()))) {
+      resident = 0;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Failure allow(const void* kernel, const Grid& grid) {
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    // Always the device's maximum, so that threads which launch one kernel cannot lower each other's limit.
+    int ordinal, most;
+    JAXGRAD_TRY(failure_of(cudaGetDevice(&ordinal)));
+    JAXGRAD_TRY(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal, most));
+    JAXGRAD_TRY(failure_of(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most)));
+  }
+  if (grid.cluster <= kPortableCluster) return nullptr;
+  return failure_of(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+}
+
+Failure device_limits(int ordinal, DeviceLimits& limits) {
+  static std::mutex mutex;
+  static std::map<int, DeviceLimits> known;
+  int current;
+  JAXGRAD_TRY(failure_of(cudaGetDevice(&current)));
+  if (ordinal < 0) ordinal = current;
+
+  const std::lock_guard lock(mutex);
+  if (!known.contains(ordinal)) {
+    if (ordinal != current) JAXGRAD_TRY(failure_of(cudaSetDevice(ordinal)));
+    JAXGRAD_TRY(measure_current(ordinal, limits = {}));
+    known[ordinal] = limits;
+  }
+  limits = known[ordinal];
+  return nullptr;
+}
+
+}  // namespace jaxgrad::cuda

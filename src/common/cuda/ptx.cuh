@@ -1,0 +1,151 @@
+// One named wrapper for each PTX instruction that the kernels need. Shared memory goes by 32-bit address.
+#pragma once
+
+#include "common/cuda/pack.cuh"
+
+#define JAXGRAD_PTX __device__ __forceinline__
+
+// Plans never pick clusters on a chip without them, so there the instructions become traps.
+#if __CUDA_ARCH__ >= 900
+#define JAXGRAD_CLUSTER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define JAXGRAD_CLUSTER_ASM(...) __trap()
+#endif
+
+namespace jaxgrad::cuda {
+
+template <int N>
+using Words = Pack<uint32_t, N>;
+
+JAXGRAD_PTX uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <class T>
+JAXGRAD_PTX T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+JAXGRAD_PTX float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JAXGRAD_PTX float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JAXGRAD_PTX float reciprocal_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JAXGRAD_PTX uint32_t round_to_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// What the tensor cores drop of a float32. Volatile, or it is hoisted out of loops and doubles the live registers.
+JAXGRAD_PTX uint32_t tf32_remainder(uint32_t bits) {
+  asm volatile("{.reg .b32 high; and.b32 high, %0, 0xffffe000; sub.f32 %0, %0, high;}" : "+r"(bits));
+  return bits;
+}
+
+// sum[16 × 8] += a[16 × 32 bytes] · b[32 bytes × 8]
+template <class T>
+JAXGRAD_PTX void mma(Pack<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+#define JAXGRAD_MMA(shape, type)                                   \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) JAXGRAD_MMA("m16n8k16", "bf16");
+  if constexpr (std::is_same_v<T, Half>) JAXGRAD_MMA("m16n8k16", "f16");
+  if constexpr (std::is_same_v<T, float>) JAXGRAD_MMA("m16n8k8", "tf32");
+#undef JAXGRAD_MMA
+}
+
+// Four matrices of 8 rows of 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
+JAXGRAD_PTX Words<4> load_matrices(uint32_t row) {
+  Words<4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+JAXGRAD_PTX void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// 16 bytes from L2, past L1, into shared memory.
+JAXGRAD_PTX void copy_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+JAXGRAD_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+JAXGRAD_PTX void store_relaxed(void* to, Words<1> x) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(x[0]) : "memory");
+}
+
+JAXGRAD_PTX void store_relaxed(void* to, Words<2> x) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1,%2};" ::"l"(to), "r"(x[0]), "r"(x[1]) : "memory");
+}
+
+JAXGRAD_PTX void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+JAXGRAD_PTX uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+JAXGRAD_PTX void sync_cluster() {
+  JAXGRAD_CLUSTER_ASM("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" :: : "memory");
+}
+
+JAXGRAD_PTX uint32_t in_peer(uint32_t address, uint32_t peer) {
+  JAXGRAD_CLUSTER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(peer));
+  return address;
+}
+
+// Stores 16 bytes in a peer's shared memory, and counts them on its barrier.
+JAXGRAD_PTX void send(uint32_t peer, uint32_t to, const Words<4>& x, uint32_t barrier) {
+  JAXGRAD_CLUSTER_ASM(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
+          in_peer(to, peer)),
+      "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(in_peer(barrier, peer)) : "memory");
+}
+
+JAXGRAD_PTX void init_barrier(uint32_t barrier) {
+  JAXGRAD_CLUSTER_ASM("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+}
+
+JAXGRAD_PTX void expect_bytes(uint32_t barrier, uint32_t bytes) {
+  JAXGRAD_CLUSTER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+JAXGRAD_PTX bool phase_ended(uint32_t barrier, uint32_t parity) {
+  uint32_t ended = 0;
+  JAXGRAD_CLUSTER_ASM("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
+                          ended) : "r"(barrier),
+                      "r"(parity) : "memory");
+  return ended;
+}
+
+// Spins until ready(), and fails the kernel after 20 seconds of spinning. One poll counts for at most a tick, so time
+// spent descheduled in favour of another process does not run the clock down.
+template <class Ready>
+JAXGRAD_PTX void wait_until(Ready ready) {
+  constexpr int kTickBits = 27, kPatience = 150, kPollsBeforeClock = 64;  // a tick is 0.134 s
+  for (uint32_t polls = 0, ticks = 0, last = 0; !ready();) {
+    if (polls < kPollsBeforeClock) {
+      ++polls;
+      continue;
+    }
+    const uint32_t now = nanoseconds() >> kTickBits;
+    if (now != last && ++ticks > kPatience) __trap();
+    last = now;
+  }
+}
+
+}  // namespace jaxgrad::cuda

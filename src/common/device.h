@@ -1,0 +1,33 @@
+// The CUDA device as host code sees it, without CUDA's headers.
+#pragma once
+
+#include <array>
+#include <compare>
+
+struct CUstream_st;
+
+namespace jaxgrad {
+
+using Stream = CUstream_st*;
+
+// Null on success, or what went wrong.
+using Failure = const char*;
+
+inline constexpr int kLargestCluster = 16;
+
+struct DeviceLimits {
+  int processors = 0;
+  int shared_bytes = 0;  // that one block may opt into
+  // How many clusters of each size are resident at once, at one block a processor. Zeros without clusters.
+  std::array<int, kLargestCluster + 1> clusters{};
+
+  auto operator<=>(const DeviceLimits&) const = default;
+};
+
+namespace cuda {
+
+// A negative ordinal means the calling thread's current device.
+Failure device_limits(int ordinal, DeviceLimits& limits);
+
+}  // namespace cuda
+}  // namespace jaxgrad

@@ -1,0 +1,60 @@
+// Element types and integer helpers, for host and device alike.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define JAXGRAD_INLINE __host__ __device__ __forceinline__
+#define JAXGRAD_UNROLL _Pragma("unroll")
+#else
+#define JAXGRAD_INLINE inline __attribute__((always_inline))
+#define JAXGRAD_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace jaxgrad {
+
+// Storage only: arithmetic happens in Wide<T>.
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Half {
+  uint16_t bits;
+};
+
+#define JAXGRAD_FLOAT_TYPES(X) X(BFloat16) X(Half) X(float) X(double)
+
+// The type of sums and carried state.
+template <class T>
+using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
+
+template <class A, class B>
+JAXGRAD_INLINE constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+JAXGRAD_INLINE constexpr auto round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+template <class T>
+JAXGRAD_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAXGRAD_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+// Where x² is under this bound, tanh's closed form cancels, and its series is exact to float32 rounding.
+inline constexpr float kTanhSeriesBound = 0.04f;
+
+template <class V>
+JAXGRAD_INLINE V tanh_series(V x) {
+  const V square = x * x;
+  return x + x * square * (square * (2.f / 15 - square * (17.f / 315)) - 1.f / 3);
+}
+
+}  // namespace jaxgrad

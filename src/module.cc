@@ -1,0 +1,81 @@
+// The Python extension. It hands out the handlers, and answers the questions that Python asks while tracing.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+
+#include <stdexcept>
+
+#include "common/cpu/isa.h"
+#include "handlers.h"
+#include "rnn/plan.h"
+
+namespace nb = nanobind;
+
+namespace jaxgrad {
+namespace {
+
+nb::list handlers() {
+  Handlers all;
+  for (auto add : {rnn::add_handlers, dropout::add_handlers}) add(all);
+  nb::list list;
+  for (const Handler& h : all)
+    list.append(nb::make_tuple(h.name, h.platform, nb::capsule(reinterpret_cast<void*>(h.function))));
+  return list;
+}
+
+void define_device(nb::module_& m) {
+  nb::class_<DeviceLimits>(m, "DeviceLimits")
+      .def(nb::init<int, int, decltype(DeviceLimits::clusters)>())
+      .def_ro("processors", &DeviceLimits::processors)
+      .def_ro("shared_bytes", &DeviceLimits::shared_bytes)
+      .def_ro("clusters", &DeviceLimits::clusters);
+#ifdef JAXGRAD_CUDA
+  m.attr("cuda_architectures") = JAXGRAD_CUDA;
+  m.def("device_limits", [](int ordinal) {
+    DeviceLimits limits;
+    if (const Failure failure = cuda::device_limits(ordinal, limits))
+      throw std::runtime_error(std::string("jaxgrad: ") + failure);
+    return limits;
+  });
+#else
+  m.attr("cuda_architectures") = "";
+#endif
+  m.def("cpu_isa", [] { return cpu::isa_name(cpu::best_isa()); });
+}
+
+void define_rnn_plans(nb::module_& m) {
+  using namespace rnn;
+  nb::enum_<Schedule>(m, "Schedule")
+      .value("any", Schedule::kAny)
+      .value("cluster", Schedule::kCluster)
+      .value("grid", Schedule::kGrid)
+      .value("stepwise", Schedule::kStepwise);
+  nb::class_<Problem>(m, "Problem")
+      .def(nb::init<int64_t, int64_t, int64_t, int, int, int, int, bool, bool>(), nb::arg("layers"), nb::arg("batch"),
+           nb::arg("steps"), nb::arg("hidden"), nb::arg("gates"), nb::arg("carried"), nb::arg("element_bytes"),
+           nb::arg("backward"), nb::arg("precise"))
+      .def_prop_ro("scratch_bytes", scratch_bytes);
+  nb::class_<Plan>(m, "Plan")
+      .def_ro("schedule", &Plan::schedule)
+      .def_ro("blocks", &Plan::blocks)
+      .def_ro("units", &Plan::units)
+      .def_ro("slices", &Plan::slices)
+      .def_ro("cluster", &Plan::cluster)
+      .def_ro("teams_a_layer", &Plan::teams_a_layer)
+      .def_ro("teams_a_launch", &Plan::teams_a_launch)
+      .def_ro("shared_bytes", &Plan::shared_bytes)
+      .def_prop_ro("mailbox_bytes", &Plan::mailbox_bytes)
+      .def("__repr__", &Plan::describe);
+  m.def("plan", [](const Problem& problem, const DeviceLimits& device, Schedule wanted) {
+    return plan(problem, device, wanted, true);
+  });
+}
+
+}  // namespace
+}  // namespace jaxgrad
+
+NB_MODULE(_native, m) {
+  m.def("handlers", jaxgrad::handlers);
+  jaxgrad::define_device(m);
+  jaxgrad::define_rnn_plans(m);
+}

@@ -1,0 +1,95 @@
+// The recurrent product on the CPU: dense over packed weights, or streaming just the rows that matter.
+#pragma once
+
+#include "common/cpu/simd.h"
+#include "rnn/cpu/kernels.h"
+
+namespace jaxgrad::rnn::cpu {
+
+template <class T>
+struct Products {
+  using S = Simd<T>;
+  using V = typename S::V;
+  static constexpr int kColumns = kStrip<kIsa, T>, kVectors = kColumns / S::kCount;
+  static constexpr int kTileRows = 6;
+  static constexpr int kDepthBlock = 128;  // of a strip, which then stays in L1 for all tiles
+
+  static JAXGRAD_INLINE void dense(const Band<T>& b) {
+    const int tiles = ceil_div(b.count, kTileRows);
+    for (int column = 0; column < b.columns; column += kColumns) {
+      for (int k = 0; k < b.depth; k += kDepthBlock) {
+        for (int i = 0; i < tiles; ++i) {
+          const int row = b.count * i / tiles;
+          tile<kTileRows>(b, b.count * (i + 1) / tiles - row, row, column, k);
+        }
+      }
+    }
+  }
+
+  // sums = Σ sent[row] · weights[row], over the listed rows.
+  static JAXGRAD_INLINE void combine_rows(const T* weights, int width, const int* rows, int count, const T* sent,
+                                          T* sums) {
+    std::memset(sums, 0, width * sizeof(T));
+    in_groups(count, [&]<int kRows>(int first) {
+      const T* from[kRows];
+      T scale[kRows];
+      for (int r = 0; r < kRows; ++r)
+        from[r] = weights + int64_t(rows[first + r]) * width, scale[r] = sent[rows[first + r]];
+      for (int i = 0; i < width; i += S::kCount) {
+        V sum = S::load(sums + i);
+        JAXGRAD_UNROLL
+        for (int r = 0; r < kRows; ++r) sum += scale[r] * S::load(from[r] + i);
+        S::store(sums + i, sum);
+      }
+    });
+  }
+
+  // sums[row] = weights[row] · sent, for the listed rows.
+  static JAXGRAD_INLINE void dot_rows(const T* weights, int width, const int* rows, int count, const T* sent, T* sums) {
+    in_groups(count, [&]<int kRows>(int first) {
+      const T* from[kRows];
+      V sum[kRows] = {};
+      for (int r = 0; r < kRows; ++r) from[r] = weights + int64_t(rows[first + r]) * width;
+      for (int i = 0; i < width; i += S::kCount) {
+        const V x = S::load(sent + i);
+        JAXGRAD_UNROLL
+        for (int r = 0; r < kRows; ++r) sum[r] += x * S::load(from[r] + i);
+      }
+      JAXGRAD_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[rows[first + r]] = S::sum(sum[r]);
+    });
+  }
+
+ private:
+  template <class F>
+  static JAXGRAD_INLINE void in_groups(int count, F f) {
+    int first = 0;
+    for (; first + 8 <= count; first += 8) f.template operator()<8>(first);
+    for (; first < count; ++first) f.template operator()<1>(first);
+  }
+
+  template <int kRows>
+  static JAXGRAD_INLINE void tile(const Band<T>& b, int rows, int row, int column, int first) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return tile<kRows - 1>(b, rows, row, column, first);
+    }
+    const T* strip = b.packed + int64_t(column) * b.depth;
+    const T* sent = b.sent + int64_t(row) * b.depth;
+    const auto sums = [&](int i) {
+      return b.sums + (row + i / kVectors) * b.padded_columns + column + i % kVectors * S::kCount;
+    };
+    V sum[kRows * kVectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i) sum[i] = first ? S::load(sums(i)) : V{};
+    for (int k = first, end = lesser(first + kDepthBlock, b.depth); k < end; ++k) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        sum[i] += sent[i / kVectors * b.depth + k] * S::load(strip + k * kColumns + i % kVectors * S::kCount);
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < kRows * kVectors; ++i) S::store(sums(i), sum[i]);
+  }
+};
+
+}  // namespace jaxgrad::rnn::cpu

@@ -1,0 +1,69 @@
+// What cells and sweeps compute with on the GPU: two neighbouring units a thread.
+#pragma once
+
+#include "common/cuda/ptx.cuh"
+
+namespace jaxgrad::rnn::cuda {
+
+using namespace jaxgrad::cuda;
+
+template <class Storage>
+struct Lanes {
+  static constexpr int kCount = 2;
+  using T = Storage;
+  using V = Pack<Wide<T>, kCount>;
+  using Mask = Pack<bool, kCount>;
+  using Fetched = Stored<T, kCount>;
+
+  static __device__ Fetched fetch(const T* from) { return load_stored<kCount>(from); }
+  static __device__ V widen(const Fetched& x) { return jaxgrad::cuda::widen<T, kCount>(x); }
+  static __device__ void warm(const void* address) { prefetch_to_l2(address); }
+  template <class U>
+  static __device__ V load(const U* from) {
+    return jaxgrad::cuda::load<kCount>(from);
+  }
+  template <class U>
+  static __device__ void store(U* to, const V& x) {
+    jaxgrad::cuda::store<kCount>(to, x);
+  }
+
+  static __device__ V where(Mask mask, V a, V b) {
+    return generate<kCount>([&](int i) { return mask[i] ? a[i] : b[i]; });
+  }
+  static __device__ V abs(V x) {
+    return generate<kCount>([&](int i) { return fabs(x[i]); });
+  }
+  static __device__ Mask sign_bit(V x) {
+    return generate<kCount>([&](int i) { return bool(signbit(x[i])); });
+  }
+  // Keeps a saved value from overflowing float16, where it would meet a zero slope as infinity.
+  static __device__ V finite(V x) {
+    if constexpr (std::is_same_v<T, Half>) return where(x > 65504, V{} + 65504, where(-65504 > x, V{} - 65504, x));
+    return x;
+  }
+  static __device__ V sigmoid(V x) {
+    return generate<kCount>([&](int i) { return sigmoid_of(x[i]); });
+  }
+  static __device__ V tanh(V x) {
+    return generate<kCount>([&](int i) { return tanh_of(x[i]); });
+  }
+
+ private:
+  // tanh.approx is good to 11 bits: enough for 16-bit types only.
+  static constexpr bool kCoarse = sizeof(T) == 2;
+  static constexpr float kLog2E = 1.44269504f;
+
+  static __device__ double sigmoid_of(double x) { return 1 / (1 + exp(-x)); }
+  static __device__ double tanh_of(double x) { return ::tanh(x); }
+
+  static __device__ float sigmoid_of(float x) {
+    return kCoarse ? 0.5f * tanh_approx(0.5f * x) + 0.5f : reciprocal_approx(1 + exp2_approx(-kLog2E * x));
+  }
+  static __device__ float tanh_of(float x) {
+    if (kCoarse) return tanh_approx(x);
+    const float closed = 1 - 2 * reciprocal_approx(1 + exp2_approx(2 * kLog2E * x));
+    return x * x < kTanhSeriesBound ? tanh_series(x) : closed;
+  }
+};
+
+}  // namespace jaxgrad::rnn::cuda

@@ -1,0 +1,145 @@
+#include "rnn/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "common/scalar.h"
+#include "rnn/tuning.h"
+
+namespace jaxgrad::rnn {
+namespace {
+
+constexpr int kBarrierBytes = 2 * kMostSlices * 8;
+
+int sums_a_unit(const Problem& problem) { return problem.backward ? 1 : problem.gates; }
+int sent_a_unit(const Problem& problem) { return problem.backward ? problem.gates : 1; }
+
+void tile_product(const Problem& problem, Plan& p) {
+  p.sent_bytes = sent_a_unit(problem) * p.units * kSlice * problem.element_bytes;
+  const int rows = p.split * sums_a_unit(problem) * p.units;
+  const int chunks = p.blocks / p.split * p.sent_bytes / (kSlice * kChunkBytes);
+  p.row_panels = ceil_div(ceil_div(rows, kPanelRows), p.row_warps);
+  p.depth_panels = ceil_div(ceil_div(chunks, kPanelChunks), p.depth_warps);
+  p.operand_bytes = p.depth_warps * p.depth_panels * kPanelChunks * kSlice * kChunkBytes;
+  p.partial_bytes = p.depth_warps * rows * kSlice * sizeof(float);
+}
+
+void lay_out_shared_memory(const Problem& problem, Plan& p) {
+  const bool grid = p.schedule == Schedule::kGrid, broadcast = !grid && !problem.backward;
+  // A peer can run one pass ahead, so whatever peers write has two slots for each slice in flight.
+  p.operand_slots = grid ? std::min(p.slices, 2) : broadcast ? 2 * p.slices : 2;
+  p.partial_slots = grid ? std::min(p.split, 2) : broadcast ? 1 : 2 * p.slices;
+
+  int end = kBarrierBytes;
+  const auto take = [&](int bytes) { return (end += round_up(bytes, 128)) - round_up(bytes, 128); };
+  p.operands_at = take(p.operand_slots * p.operand_bytes);
+  p.partials_at = take(p.partial_slots * p.partial_bytes);
+  p.staged_at = take(broadcast ? p.sent_bytes : 0);
+  p.carries_at = take(p.slices > 1 ? p.slices * problem.carried * p.units * kSlice * sizeof(float) : 0);
+  const int spilled = std::max(p.row_panels * p.depth_panels - kRegisterPanels, 0);
+  p.panels_at = take(spilled * p.row_warps * p.depth_warps * kPanelBytes);
+  p.shared_bytes = end;
+}
+
+// Completes a plan whose free choices are made, if it fits.
+std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device, Plan p) {
+  tile_product(problem, p);
+  lay_out_shared_memory(problem, p);
+  const int resident = (p.cluster ? device.clusters[p.cluster] * p.cluster : device.processors) / p.blocks;
+  if (p.shared_bytes > device.shared_bytes || resident == 0) return {};
+
+  p.teams_a_layer = ceil_div(problem.batch, p.slices * kSlice);
+  const int64_t teams = problem.layers * p.teams_a_layer;
+  int64_t at_once = std::min<int64_t>(teams, resident);
+  p.teams_a_launch = teams;  // the hardware queues clusters
+  if (p.schedule == Schedule::kGrid) {
+    p.teams_a_launch = 1;
+    at_once = p.teams_a_launch = std::min(at_once, scratch_bytes(problem) / p.mailbox_bytes());
+    if (at_once == 0) return {};
+  }
+  p.microseconds = ceil_div(teams, at_once) * persistent_microseconds(problem, p, at_once * p.blocks);
+  return p;
+}
+
+void add_tilings(const Problem& problem, const DeviceLimits& device, Plan p, std::vector<Plan>& plans) {
+  const int most_slices = std::min<int64_t>(kMostSlices, ceil_div(problem.batch, kSlice));
+  for (p.slices = 1; p.slices <= most_slices; ++p.slices) {
+    for (p.row_warps = 1; p.row_warps <= kWarps; ++p.row_warps) {
+      for (p.depth_warps = 1; p.row_warps * p.depth_warps <= kWarps; ++p.depth_warps) {
+        if (const auto plan = complete(problem, device, p)) plans.push_back(*plan);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int64_t Plan::mailbox_bytes() const {
+  return schedule == Schedule::kGrid ? teams_a_launch * kMailboxSlots * slices * blocks * sent_bytes : 0;
+}
+
+std::string Plan::describe() const {
+  if (schedule == Schedule::kStepwise) return "stepwise";
+  using std::to_string;
+  return (schedule == Schedule::kGrid ? "grid: " : "cluster: ") + to_string(blocks) + " blocks of " + to_string(units) +
+         " units, " + to_string(slices) + " slices, split " + to_string(split) + ", " + to_string(row_warps) + "x" +
+         to_string(depth_warps) + " warps of " + to_string(row_panels) + "x" + to_string(depth_panels) + " panels";
+}
+
+int64_t scratch_bytes(const Problem& problem) {
+  constexpr int kMostSequences = 256, kMostPadding = 256;
+  const int64_t sequences = std::min<int64_t>(problem.layers * round_up(problem.batch, kSlice), kMostSequences);
+  return kMailboxSlots * sequences * sent_a_unit(problem) * (problem.hidden + kMostPadding) * problem.element_bytes;
+}
+
+std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device) {
+  std::vector<Plan> plans;
+  // The tensor cores get no float64 here, and the kernels count passes in 32 bits.
+  if (problem.element_bytes > 4 || problem.steps >= INT32_MAX / (2 * kMostSlices)) return plans;
+  if (problem.layers == 0 || problem.batch == 0) return plans;
+
+  const int chunk = kChunkBytes / problem.element_bytes;
+  for (int units = chunk; units <= std::min(kMostUnits, problem.hidden); units += chunk) {
+    const int blocks = ceil_div(problem.hidden, units);
+    if (blocks > device.processors) continue;
+    if (blocks <= kLargestCluster) {
+      const int split = problem.backward ? blocks : 1;
+      add_tilings(problem, device,
+                  {.schedule = Schedule::kCluster, .blocks = blocks, .units = units, .split = split, .cluster = blocks},
+                  plans);
+    }
+    for (int split : {1, 2, 4, 8}) {
+      if (split > blocks) continue;
+      add_tilings(problem, device,
+                  {.schedule = Schedule::kGrid,
+                   .blocks = round_up(blocks, split),
+                   .units = units,
+                   .split = split,
+                   .cluster = split > 1 ? split : 0},
+                  plans);
+    }
+  }
+  std::ranges::stable_sort(plans, {}, &Plan::microseconds);
+  return plans;
+}
+
+Plan plan(const Problem& problem, const DeviceLimits& device, Schedule wanted, bool allow_stepwise) {
+  // The search takes far longer than a launch, and programs repeat their problems.
+  constexpr size_t kMostRemembered = 1024;
+  thread_local std::map<std::tuple<Problem, DeviceLimits, Schedule>, Plan> remembered;
+  if (remembered.size() > kMostRemembered) remembered.clear();
+  const auto [entry, is_new] = remembered.try_emplace({problem, device, wanted});
+  Plan& best = entry->second;
+  if (is_new) {
+    const std::vector<Plan> all = candidates(problem, device);
+    const auto found =
+        std::ranges::find_if(all, [&](const Plan& p) { return wanted == Schedule::kAny || p.schedule == wanted; });
+    if (found != all.end()) best = *found;
+  }
+  const bool competes = allow_stepwise && wanted == Schedule::kAny;
+  return competes && stepwise_microseconds(problem, device) < best.microseconds ? Plan{} : best;
+}
+
+}  // namespace jaxgrad::rnn

@@ -1,0 +1,76 @@
+// Chooses how a GPU runs one sweep. Plain C++, so it is tested without one.
+//
+// A team of blocks holds one layer's weights on chip and takes a few slices of 8 sequences through all steps. Each
+// block owns some units. At each pass it multiplies an operand (what the units sent) by its share of the weights, and
+// the owners add up the partial sums. docs/architecture.md has the whole picture.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/device.h"
+
+namespace jaxgrad::rnn {
+
+inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
+inline constexpr int kSlice = 8;                          // sequences: the N of mma
+inline constexpr int kMostUnits = 2 * kThreads / kSlice;  // a thread runs two units of one sequence
+inline constexpr int kChunkBytes = 16;                    // of one sequence, in the operand
+inline constexpr int kPanelRows = 32, kPanelChunks = 8;   // a panel is what a warp multiplies at a time
+inline constexpr int kPanelBytes = kPanelRows * kPanelChunks * kChunkBytes;
+inline constexpr int kRegisterPanels = 4;  // of each warp; its others are in shared memory
+inline constexpr int kMostSlices = 8;
+inline constexpr int kMailboxSlots = 8;  // passes that the grid schedule's ring holds
+
+enum class Schedule : int32_t {
+  kAny,
+  kCluster,   // a team is a cluster, and talks through shared memory
+  kGrid,      // a team is part of a cooperative grid, and talks through L2
+  kStepwise,  // a launch for each step, between XLA's products
+};
+
+struct Problem {
+  int64_t layers, batch, steps;
+  int hidden, gates, carried, element_bytes;
+  bool backward;
+  bool precise;  // float32 products at full precision, as three TF32 ones
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+struct Plan {
+  Schedule schedule = Schedule::kStepwise;
+  double microseconds = 0;  // estimated, for the whole sweep
+
+  int blocks = 0;  // of a team
+  int units = 0;   // of a block
+  int slices = 0;  // of a team
+  int split = 0;   // blocks that share rows of the product, each with a part of its depth
+  int cluster = 0;
+  int64_t teams_a_layer = 0, teams_a_launch = 0;
+
+  // Warps tile a block's product, and each takes a rectangle of panels.
+  int row_warps = 0, depth_warps = 0, row_panels = 0, depth_panels = 0;
+
+  // Bytes in one slot of each ring, and how many slots it has.
+  int sent_bytes = 0;  // by a block
+  int operand_bytes = 0, operand_slots = 0;
+  int partial_bytes = 0, partial_slots = 0;
+  // Offsets in shared memory, which starts with the barriers.
+  int operands_at = 0, partials_at = 0, staged_at = 0, carries_at = 0, panels_at = 0, shared_bytes = 0;
+
+  int64_t mailbox_bytes() const;  // of one launch
+  std::string describe() const;
+};
+
+// Scratch memory that any device's plan makes do with. It must be known while tracing.
+int64_t scratch_bytes(const Problem& problem);
+
+// Every plan that fits, the fastest first.
+std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device);
+
+// The fastest plan of the wanted schedule, or a stepwise one if there is none.
+Plan plan(const Problem& problem, const DeviceLimits& device, Schedule wanted, bool allow_stepwise);
+
+}  // namespace jaxgrad::rnn

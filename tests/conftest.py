@@ -1,0 +1,25 @@
+import os
+
+import jax
+import pytest
+
+# Several test processes share one GPU, and the mesh tests need several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "JAX_NUM_CPU_DEVICES" not in os.environ:
+    jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = jax.default_backend() == "gpu"
+    for item in items:
+        if item.get_closest_marker("gpu") and not on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("cpu") and on_gpu:
+            item.add_marker(pytest.mark.skip(reason="runs on CPU devices; set JAX_PLATFORMS=cpu"))
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

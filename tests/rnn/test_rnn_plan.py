@@ -1,0 +1,66 @@
+"""The host-side choice of CUDA schedule, which needs no GPU."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import rnn_arguments
+
+import jaxgrad as jg
+from jaxgrad._ffi.library import native
+from jaxgrad._ffi.rnn import force_schedule
+
+Schedule = native.Schedule
+H100 = native.DeviceLimits(132, 227 << 10, [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7])
+A100 = native.DeviceLimits(108, 163 << 10, [0] * 17)
+
+
+def lstm_problem(batch, hidden, element_bytes=2, backward=False, layers=1):
+    return native.Problem(layers, batch, 256, hidden, 4, 6 if backward else 2, element_bytes, backward, False)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("device", "batch", "hidden", "element_bytes", "schedule"),
+    [
+        (H100, 32, 128, 2, Schedule.cluster),
+        (H100, 32, 1024, 2, Schedule.grid),
+        (H100, 64, 1360, 4, Schedule.grid),
+        (H100, 32, 4096, 2, Schedule.stepwise),
+        (H100, 32, 128, 8, Schedule.stepwise),
+        (A100, 32, 128, 2, Schedule.grid),
+    ],
+)
+def test_choice(device, batch, hidden, element_bytes, schedule, backward):
+    assert native.plan(lstm_problem(batch, hidden, element_bytes, backward), device, Schedule.any).schedule == schedule
+
+
+@pytest.mark.parametrize("device", [H100, A100])
+@pytest.mark.parametrize("wanted", [Schedule.cluster, Schedule.grid])
+def test_plans_cover_the_problem_and_fit_the_device(device, wanted):
+    rng, found = np.random.default_rng(0), 0
+    for _ in range(60):
+        batch, hidden = int(2 ** rng.uniform(0, 13)), 16 * int(2 ** rng.uniform(0, 7))
+        problem = lstm_problem(batch, hidden, int(rng.choice([2, 4])), bool(rng.integers(2)), int(rng.integers(1, 4)))
+        plan = native.plan(problem, device, wanted)
+        if plan.schedule == Schedule.stepwise:
+            continue
+        found += 1
+        assert plan.schedule == wanted
+        assert plan.blocks * plan.units >= hidden
+        assert plan.teams_a_layer * plan.slices * 8 >= batch
+        assert plan.shared_bytes <= device.shared_bytes
+        assert plan.mailbox_bytes <= problem.scratch_bytes
+        resident = device.clusters[plan.cluster] * plan.cluster if plan.cluster else device.processors
+        assert plan.blocks * (plan.teams_a_launch if wanted == Schedule.grid else 1) <= resident
+    assert found == 0 if (device, wanted) == (A100, Schedule.cluster) else found > 30
+
+
+@pytest.mark.parametrize(("schedule", "handler"), [("grid", "rnn_backward"), ("stepwise", "rnn_backward_pass")])
+def test_a_forced_schedule_is_lowered_for_cuda(schedule, handler):
+    x, weights, _ = rnn_arguments("gru", (3,), 20, 16)
+    op = functools.partial(jg.gru, weights=weights, implementation="kernel")
+    with force_schedule(schedule):
+        traced = jax.jit(jax.grad(lambda x: op(x)[0].sum())).trace(x)
+    assert f"@jaxgrad_{handler}(" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -1,0 +1,110 @@
+// Times the likeliest plans of recurrent sweeps, as CSV, to fit src/rnn/tuning.h to a GPU.
+// Build it with `cmake --build <folder> --target time_plans`. Usage: time_plans <plans each> <batch> <hidden> ...
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <tuple>
+
+#include "common/cuda/launch.cuh"
+#include "common/cuda/pack.cuh"
+#include "rnn/cuda/launch.h"
+
+namespace jaxgrad::rnn {
+namespace {
+
+constexpr int64_t kPoolBytes = int64_t(1) << 30;
+constexpr int kFewSteps = 8, kManySteps = 72, kTilingsEach = 3;
+
+template <class T>
+__global__ void fill(T* data) {
+  const uint32_t i = jaxgrad::cuda::global_thread();
+  data[i] = jaxgrad::cuda::narrow<T>((i * 2654435761u >> 8) * 0x1p-28f - 0x1p-5f);
+}
+
+void check(Failure failure) {
+  if (failure) fprintf(stderr, "%s\n", failure), exit(1);
+}
+
+// Buffer `index` of a few that are each large enough for any argument, full of small numbers.
+template <class T>
+T* pool(int index) {
+  static std::map<int, T*> pools;
+  if (!pools.contains(index)) {
+    check(jaxgrad::cuda::failure_of(cudaMalloc(&pools[index], kPoolBytes)));
+    fill<<<kPoolBytes / sizeof(T) / 256, 256>>>(pools[index]);
+  }
+  return pools[index];
+}
+
+template <class Cell, class T, bool kBackward>
+float microseconds(const Plan& plan, int batch, int steps, int hidden) {
+  Arguments<T, kBackward> a{{{1, batch, steps, 1, hidden, false},
+                             pool<T>(0),
+                             pool<float>(0),
+                             nullptr,
+                             nullptr,
+                             pool<float>(0),
+                             pool<float>(9)}};
+  if constexpr (kBackward) {
+    a.saved = pool<T>(1), a.previous = pool<T>(2), a.d_outputs[0] = pool<T>(3);
+    a.d_input = pool<T>(4), a.d_recurrent = pool<T>(5);
+  } else {
+    a.input = pool<T>(1), a.outputs[0] = pool<T>(4), a.saved = pool<T>(5), a.previous = pool<T>(6);
+  }
+  auto* scratch = reinterpret_cast<uint8_t*>(pool<T>(7));
+  cudaEvent_t start, stop;
+  cudaEventCreate(&start), cudaEventCreate(&stop);
+  cudaMemsetAsync(pool<T>(8), 0, 96 << 20);  // evicts L2, and covers the launch's own time
+  cudaEventRecord(start);
+  check(cuda::Launcher<Cell, T, kBackward>::persistent(a, plan, false, scratch, nullptr));
+  cudaEventRecord(stop);
+  check(jaxgrad::cuda::failure_of(cudaEventSynchronize(stop)));
+  float ms;
+  cudaEventElapsedTime(&ms, start, stop);
+  cudaEventDestroy(start), cudaEventDestroy(stop);
+  return ms * 1e3;
+}
+
+template <class Cell, class T, bool kBackward>
+void report(const DeviceLimits& device, int most, int batch, int hidden) {
+  const Problem problem{1,         batch,    256, hidden, Cell::kGates, SweepSizes<Cell, kBackward>::kCarried,
+                        sizeof(T), kBackward};
+  std::map<std::tuple<Schedule, int, int, int>, int> tilings;
+  int rank = 0;
+  for (const Plan& p : candidates(problem, device)) {
+    if (++tilings[{p.schedule, p.units, p.split, p.slices}] > kTilingsEach) continue;
+    const auto time = [&](int steps) { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
+    const float few = lesser(time(kFewSteps), time(kFewSteps)),
+                step = (time(kManySteps) - few) / (kManySteps - kFewSteps);
+    printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.1f,%.3f\n", Cell::kGates, int(sizeof(T)), kBackward,
+           batch, hidden, rank, p.schedule == Schedule::kGrid, p.blocks, p.units, p.slices, p.split, p.row_warps,
+           p.depth_warps, p.row_panels, p.depth_panels, int(p.teams_a_launch), p.shared_bytes, few - kFewSteps * step,
+           step);
+    if (++rank == most) return;
+  }
+}
+
+template <class Cell, class T>
+void report_both(const DeviceLimits& device, int most, int batch, int hidden) {
+  report<Cell, T, false>(device, most, batch, hidden), report<Cell, T, true>(device, most, batch, hidden);
+}
+
+}  // namespace
+}  // namespace jaxgrad::rnn
+
+int main(int count, char** words) {
+  using namespace jaxgrad;
+  using namespace jaxgrad::rnn;
+  DeviceLimits device;
+  check(jaxgrad::cuda::device_limits(-1, device));
+  for (int resident : device.clusters) fprintf(stderr, "%d ", resident);
+  fprintf(stderr, "clusters of each size\n");
+  puts(
+      "gates,bytes,backward,batch,hidden,rank,grid,blocks,units,slices,split,row_warps,depth_warps,row_panels,"
+      "depth_panels,teams_a_launch,shared_bytes,start_us,step_us");
+  for (int i = 2; i + 1 < count; i += 2) {
+    const int most = atoi(words[1]), batch = atoi(words[i]), hidden = atoi(words[i + 1]);
+    report_both<Lstm, BFloat16>(device, most, batch, hidden), report_both<Lstm, float>(device, most, batch, hidden);
+    report_both<Gru, BFloat16>(device, most, batch, hidden), report_both<Gru, float>(device, most, batch, hidden);
+  }
+}
