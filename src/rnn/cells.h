@@ -5,7 +5,7 @@
 //   kStates      carried values; the first is fed back through the recurrent kernel
 //   kOutputs     values put out at each step
 //   kSaved       values that the backward step needs, besides the fed-back state that the step started from
-//   kParameters  constants of each unit, biases first; the first kLearned get gradients
+//   kParameters  constants of each unit, each gate's bias first; the first kLearned get gradients
 #pragma once
 
 #include "common/scalar.h"
@@ -17,7 +17,7 @@ inline constexpr int kMostOutputs = 4;
 template <class Cell, class V>
 struct ForwardStep {
   V parameters[Cell::kParameters];
-  V input[Cell::kGates];      // x · kernel
+  V input[Cell::kGates];      // x · kernel + bias
   V recurrent[Cell::kGates];  // state[0] · recurrent_kernel
   V zoneout;
   V state[Cell::kStates];  // updated in place
@@ -66,7 +66,7 @@ struct Lstm : CellDefaults {
 
   template <class M, class V>
   static JAXGRAD_INLINE void forward(ForwardStep<Lstm, V>& s) {
-    const auto gate = [&](int g) { return s.input[g] + s.parameters[g] + s.recurrent[g]; };
+    const auto gate = [&](int g) { return s.input[g] + s.recurrent[g]; };
     const V i = M::sigmoid(gate(0)), f = M::sigmoid(gate(1)), g = M::tanh(gate(2)), o = M::sigmoid(gate(3));
     s.saved[0] = i, s.saved[1] = f, s.saved[2] = g, s.saved[3] = o, s.saved[4] = M::finite(s.state[1]);
     s.state[1] = f * s.state[1] + i * g;
@@ -96,7 +96,7 @@ struct Elman : CellDefaults {
 
   template <class M, class V>
   static JAXGRAD_INLINE void forward(ForwardStep<Elman, V>& s) {
-    const V sum = s.input[0] + s.parameters[0] + s.recurrent[0];
+    const V sum = s.input[0] + s.recurrent[0];
     s.saved[0] = kRelu ? M::where(0 > sum, V{}, sum) : M::tanh(sum);
     s.outputs[0] = s.state[0] = apply_zoneout<M>(s.zoneout, s.state[0], s.saved[0]);
   }
@@ -120,10 +120,10 @@ struct Gru : CellDefaults {
 
   template <class M, class Step, class V>
   static JAXGRAD_INLINE V update(Step& s, V old) {
-    const V r = M::sigmoid(s.input[0] + s.parameters[0] + s.recurrent[0]);
-    const V z = M::sigmoid(s.input[1] + s.parameters[1] + s.recurrent[1]);
+    const V r = M::sigmoid(s.input[0] + s.recurrent[0]);
+    const V z = M::sigmoid(s.input[1] + s.recurrent[1]);
     const V gated = s.recurrent[2] + s.parameters[3];
-    const V n = M::tanh(s.input[2] + s.parameters[2] + r * gated);
+    const V n = M::tanh(s.input[2] + r * gated);
     s.saved[0] = r, s.saved[1] = z, s.saved[2] = n, s.saved[3] = M::finite(gated);
     return apply_zoneout<M>(s.zoneout, old, z * old + (1 - z) * n);
   }

@@ -11,7 +11,7 @@
 namespace jaxgrad::rnn {
 namespace {
 
-constexpr int kBarrierBytes = 2 * kMostSlices * 8;
+constexpr int kBarrierBytes = (2 * kMostSlices + 4) * 8;
 
 int sums_a_unit(const Problem& problem) { return problem.backward ? 1 : problem.gates; }
 int sent_a_unit(const Problem& problem) { return problem.backward ? problem.gates : 1; }
@@ -19,24 +19,28 @@ int sent_a_unit(const Problem& problem) { return problem.backward ? problem.gate
 void tile_product(const Problem& problem, Plan& p) {
   p.sent_bytes = sent_a_unit(problem) * p.units * kSlice * problem.element_bytes;
   const int rows = p.split * sums_a_unit(problem) * p.units;
-  const int chunks = p.blocks / p.split * p.sent_bytes / (kSlice * kChunkBytes);
+  p.part_bytes = p.blocks / p.split * p.sent_bytes;
+  const int chunks = p.part_bytes / (kSlice * kChunkBytes);
   p.row_panels = ceil_div(ceil_div(rows, kPanelRows), p.row_warps);
   p.depth_panels = ceil_div(ceil_div(chunks, kPanelChunks), p.depth_warps);
+  if (problem.precise) p.depth_panels = std::max(p.depth_panels, kRegisterPanels);
   p.operand_bytes = p.depth_warps * p.depth_panels * kPanelChunks * kSlice * kChunkBytes;
   p.partial_bytes = p.depth_warps * rows * kSlice * sizeof(float);
 }
 
 void lay_out_shared_memory(const Problem& problem, Plan& p) {
   const bool grid = p.schedule == Schedule::kGrid, broadcast = !grid && !problem.backward;
-  // A peer can run one pass ahead, so whatever peers write has two slots for each slice in flight.
-  p.operand_slots = grid ? std::min(p.slices, 2) : broadcast ? 2 * p.slices : 2;
-  p.partial_slots = grid ? std::min(p.split, 2) : broadcast ? 1 : 2 * p.slices;
+  p.cell_threads = broadcast ? kCellThreads : round_up(p.units * kSlice / 2, 32);
+  p.lead = std::min(p.slices, 2);
+  // A peer can be as far ahead of this block as its products are of its cells, so what peers write has twice the slots.
+  p.partial_slots = p.split > 1 ? 2 * p.lead : p.lead;
+  if (!grid) p.operand_slots = 2 * p.slices;
 
-  int end = kBarrierBytes;
+  int end = round_up(kBarrierBytes, 128);
   const auto take = [&](int bytes) { return (end += round_up(bytes, 128)) - round_up(bytes, 128); };
   p.operands_at = take(p.operand_slots * p.operand_bytes);
   p.partials_at = take(p.partial_slots * p.partial_bytes);
-  p.staged_at = take(broadcast ? p.sent_bytes : 0);
+  p.staged_at = take(broadcast ? 2 * p.sent_bytes : 0);
   p.carries_at = take(p.slices > 1 ? p.slices * problem.carried * p.units * kSlice * sizeof(float) : 0);
   const int spilled = std::max(p.row_panels * p.depth_panels - kRegisterPanels, 0);
   p.panels_at = take(spilled * p.row_warps * p.depth_warps * kPanelBytes);
@@ -46,7 +50,12 @@ void lay_out_shared_memory(const Problem& problem, Plan& p) {
 // Completes a plan whose free choices are made, if it fits.
 std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device, Plan p) {
   tile_product(problem, p);
+  // The shapes that the product warps have code for.
+  if (p.row_panels > 2 || (p.row_panels == 2 && p.depth_panels > kRegisterPanels / 2)) return {};
+  // A grid fetches the next slice's operand during a product, if there is room for both.
+  p.operand_slots = std::min(p.slices, 2);
   lay_out_shared_memory(problem, p);
+  if (p.shared_bytes > device.shared_bytes) p.operand_slots = 1, lay_out_shared_memory(problem, p);
   const int resident = (p.cluster ? device.clusters[p.cluster] * p.cluster : device.processors) / p.blocks;
   if (p.shared_bytes > device.shared_bytes || resident == 0) return {};
 
@@ -66,8 +75,8 @@ std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device,
 void add_tilings(const Problem& problem, const DeviceLimits& device, Plan p, std::vector<Plan>& plans) {
   const int most_slices = std::min<int64_t>(kMostSlices, ceil_div(problem.batch, kSlice));
   for (p.slices = 1; p.slices <= most_slices; ++p.slices) {
-    for (p.row_warps = 1; p.row_warps <= kWarps; ++p.row_warps) {
-      for (p.depth_warps = 1; p.row_warps * p.depth_warps <= kWarps; ++p.depth_warps) {
+    for (p.row_warps = 1; p.row_warps <= kProductWarps; ++p.row_warps) {
+      for (p.depth_warps = 1; p.row_warps * p.depth_warps <= kProductWarps; ++p.depth_warps) {
         if (const auto plan = complete(problem, device, p)) plans.push_back(*plan);
       }
     }

@@ -13,11 +13,13 @@
 
 namespace jaxgrad::rnn {
 
-inline constexpr int kWarps = 8, kThreads = 32 * kWarps;
-inline constexpr int kSlice = 8;                          // sequences: the N of mma
-inline constexpr int kMostUnits = 2 * kThreads / kSlice;  // a thread runs two units of one sequence
-inline constexpr int kChunkBytes = 16;                    // of one sequence, in the operand
-inline constexpr int kPanelRows = 32, kPanelChunks = 8;   // a panel is what a warp multiplies at a time
+// Product warps multiply, and cell warps do all else. Twelve warps leave each thread 168 registers.
+inline constexpr int kProductWarps = 8, kProductThreads = 32 * kProductWarps, kCellThreads = 128;
+inline constexpr int kThreads = kProductThreads + kCellThreads;
+inline constexpr int kSlice = 8;                              // sequences: the N of mma
+inline constexpr int kMostUnits = 2 * kCellThreads / kSlice;  // a thread runs two units of one sequence
+inline constexpr int kChunkBytes = 16;                        // of one sequence, in the operand
+inline constexpr int kPanelRows = 32, kPanelChunks = 8;       // a panel is what a warp multiplies at a time
 inline constexpr int kPanelBytes = kPanelRows * kPanelChunks * kChunkBytes;
 inline constexpr int kRegisterPanels = 4;  // of each warp; its others are in shared memory
 inline constexpr int kMostSlices = 8;
@@ -48,6 +50,9 @@ struct Plan {
   int slices = 0;  // of a team
   int split = 0;   // blocks that share rows of the product, each with a part of its depth
   int cluster = 0;
+  int cell_threads = 0;
+  int poll_delay = 0;
+  int lead = 0;  // turns by which the products may run ahead of the cells
   int64_t teams_a_layer = 0, teams_a_launch = 0;
 
   // Warps tile a block's product, and each takes a rectangle of panels.
@@ -55,6 +60,7 @@ struct Plan {
 
   // Bytes in one slot of each ring, and how many slots it has.
   int sent_bytes = 0;  // by a block
+  int part_bytes = 0;  // of what all blocks send, the part that one multiplies
   int operand_bytes = 0, operand_slots = 0;
   int partial_bytes = 0, partial_slots = 0;
   // Offsets in shared memory, which starts with the barriers.

@@ -12,6 +12,20 @@
 
 namespace jaxgrad::rnn {
 
+// Some units in one row of arrays shaped [row, planes, hidden].
+struct At {
+  int64_t row, offset;  // offset = row · hidden
+  int unit, hidden;
+
+  JAXGRAD_INLINE At(const Shape& shape, int64_t row, int unit)
+      : row(row), offset(row * shape.hidden), unit(unit), hidden(shape.hidden) {}
+
+  JAXGRAD_INLINE At operator+(At step) const {
+    step.row += row, step.offset += offset, step.unit = unit;
+    return step;
+  }
+};
+
 template <class Cell, bool kBackward>
 struct SweepSizes {
   static constexpr int kSums = kBackward ? 1 : Cell::kGates;
@@ -30,64 +44,63 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
   using SweepSizes<Cell, kIsBackward>::kCarried;
   static constexpr bool kBackward = kIsBackward;
 
-  V carry[kCarried];
+  V carry[kCarried] = {};
 
   JAXGRAD_INLINE void load_parameters(const SweepArguments<T>& a, int64_t layer, int unit) {
-    load_planes<Cell::kParameters>(parameters_, a.parameters, a.shape, layer, unit);
+    load_planes<Cell::kParameters>(parameters_, a.parameters, {a.shape, layer, unit});
   }
 
   JAXGRAD_INLINE void start(const SweepArguments<T>& a, int64_t sequence, int unit) {
     JAXGRAD_UNROLL
     for (int i = Cell::kStates; i < kCarried; ++i) carry[i] = V{};
-    load_planes<Cell::kStates>(carry, a.initial, a.shape, sequence, unit);
+    load_planes<Cell::kStates>(carry, a.initial, {a.shape, sequence, unit});
   }
 
   JAXGRAD_INLINE void resume(const SweepArguments<T>& a, int64_t sequence, int unit) {
-    load_planes<kCarried>(carry, a.carried, a.shape, sequence, unit);
+    load_planes<kCarried>(carry, a.carried, {a.shape, sequence, unit});
   }
 
   JAXGRAD_INLINE void suspend(const SweepArguments<T>& a, int64_t sequence, int unit) const {
-    store_planes<kCarried>(a.carried, carry, a.shape, sequence, unit);
+    store_planes<kCarried>(a.carried, carry, {a.shape, sequence, unit});
   }
 
  protected:
   // Calls f with the address of each plane of array[index, N, unit].
   template <int N, class U, class F>
-  static JAXGRAD_INLINE void each_plane(U* array, const Shape& shape, int64_t index, int unit, F f) {
-    U* first = array + (index * shape.hidden * N + unit);
+  static JAXGRAD_INLINE void each_plane(U* array, At at, F f) {
+    U* first = array + at.unit + at.offset * N;
     JAXGRAD_UNROLL
-    for (int i = 0; i < N; ++i) f(i, first + i * shape.hidden);
+    for (int i = 0; i < N; ++i) f(i, first + i * at.hidden);
   }
 
   template <int N, class U>
-  static JAXGRAD_INLINE void load_planes(V* to, const U* array, const Shape& shape, int64_t index, int unit) {
-    each_plane<N>(array, shape, index, unit, [&](int i, const U* from) { to[i] = Lanes::load(from); });
+  static JAXGRAD_INLINE void load_planes(V* to, const U* array, At at) {
+    each_plane<N>(array, at, [&](int i, const U* from) { to[i] = Lanes::load(from); });
   }
 
   template <int N, class U>
-  static JAXGRAD_INLINE void store_planes(U* array, const V* from, const Shape& shape, int64_t index, int unit) {
-    each_plane<N>(array, shape, index, unit, [&](int i, U* to) { Lanes::store(to, from[i]); });
+  static JAXGRAD_INLINE void store_planes(U* array, const V* from, At at) {
+    each_plane<N>(array, at, [&](int i, U* to) { Lanes::store(to, from[i]); });
   }
 
   template <int N>
-  static JAXGRAD_INLINE void fetch_planes(typename Lanes::Fetched* to, const T* array, const Shape& shape, int64_t row,
-                                          int unit) {
-    each_plane<N>(array, shape, row, unit, [&](int i, const T* from) { to[i] = Lanes::fetch(from); });
+  static JAXGRAD_INLINE void fetch_planes(typename Lanes::Fetched* to, const T* array, At at) {
+    each_plane<N>(array, at, [&](int i, const T* from) { to[i] = Lanes::fetch(from); });
   }
 
   template <int N, class U>
-  static JAXGRAD_INLINE void warm_planes(const U* array, const Shape& shape, int64_t row, int unit) {
-    if (array) each_plane<N>(array, shape, row, unit, [](int, const U* address) { Lanes::warm(address); });
+  static JAXGRAD_INLINE void warm_planes(const U* array, At at) {
+    if (array) each_plane<N>(array, at, [](int, const U* address) { Lanes::warm(address); });
   }
 
-  JAXGRAD_INLINE void fetch_options(const SweepArguments<T>& a, int64_t row, int unit) {
-    if (a.flags) flags_ = a.flags[row];
-    if (a.zoneout) load_planes<1>(&zoneout_, a.zoneout, a.shape, row, unit);
+  JAXGRAD_INLINE void fetch_options(const SweepArguments<T>& a, At at) {
+    if (a.flags) flags_ = a.flags[at.row];
+    if (a.zoneout) load_planes<1>(&zoneout_, a.zoneout, at);
   }
 
-  static JAXGRAD_INLINE void warm_options(const SweepArguments<T>& a, int64_t row, int unit) {
-    if (a.flags) Lanes::warm(a.flags + row);
-    warm_planes<1>(a.zoneout, a.shape, row, unit);
+  static JAXGRAD_INLINE void warm_options(const SweepArguments<T>& a, At at) {
+    if (a.flags) Lanes::warm(a.flags + at.row);
+    warm_planes<1>(a.zoneout, at);
   }
 
   template <class Step>
@@ -104,7 +117,7 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
     for (int i = 0; i < N; ++i) values[i] = V{};
   }
 
-  V parameters_[Cell::kParameters];
+  V parameters_[Cell::kParameters] = {};
   V zoneout_ = V{} + 1;
   uint32_t flags_ = 0;
 };
@@ -119,22 +132,28 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
   using Base::carry;
 
   // Asks for a row that is still some steps away to be brought into cache.
-  static JAXGRAD_INLINE void warm(const Arguments& a, int64_t row, int unit) {
-    Base::template warm_planes<Cell::kGates>(a.input, a.shape, row, unit);
-    Base::warm_options(a, row, unit);
+  static JAXGRAD_INLINE void warm(const Arguments& a, At at) {
+    Base::template warm_planes<Cell::kGates>(a.input, at);
+    Base::warm_options(a, at);
   }
 
-  JAXGRAD_INLINE void fetch(const Arguments& a, int64_t row, int unit) {
-    Base::template fetch_planes<Cell::kGates>(input_, a.input, a.shape, row, unit);
-    this->fetch_options(a, row, unit);
+  JAXGRAD_INLINE void fetch(const Arguments& a, At at) {
+    Base::template fetch_planes<Cell::kGates>(input_, a.input, at);
+    this->fetch_options(a, at);
   }
 
   JAXGRAD_INLINE void pass_without_step(const V*, V* sent) { sent[0] = carry[0]; }
 
-  JAXGRAD_INLINE void step(const V* sums, V* sent) {
+  // The part of a step that needs what was fetched, but not the sums.
+  JAXGRAD_INLINE void prepare() {
     this->fill_constants(step_);
     JAXGRAD_UNROLL
-    for (int g = 0; g < Cell::kGates; ++g) step_.input[g] = Lanes::widen(input_[g]), step_.recurrent[g] = sums[g];
+    for (int g = 0; g < Cell::kGates; ++g) step_.input[g] = Lanes::widen(input_[g]) + step_.parameters[g];
+  }
+
+  JAXGRAD_INLINE void step(const V* sums, V* sent) {
+    JAXGRAD_UNROLL
+    for (int g = 0; g < Cell::kGates; ++g) step_.recurrent[g] = sums[g];
     if (this->flags_ & kClear) Base::clear(carry), Base::clear(step_.recurrent);
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kStates; ++i) step_.state[i] = carry[i];
@@ -151,18 +170,18 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
     sent[0] = carry[0];
   }
 
-  JAXGRAD_INLINE void store(const Arguments& a, int64_t row, int unit) const {
+  JAXGRAD_INLINE void store(const Arguments& a, At at) const {
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kOutputs; ++i) {
-      Base::template store_planes<1>(a.outputs[i], &step_.outputs[i], a.shape, row, unit);
+      Base::template store_planes<1>(a.outputs[i], &step_.outputs[i], at);
     }
     if (!a.saved) return;
-    Base::template store_planes<Cell::kSaved>(a.saved, step_.saved, a.shape, row, unit);
-    Base::template store_planes<1>(a.previous, &previous_, a.shape, row, unit);
+    Base::template store_planes<Cell::kSaved>(a.saved, step_.saved, at);
+    Base::template store_planes<1>(a.previous, &previous_, at);
   }
 
  private:
-  typename Lanes::Fetched input_[Cell::kGates];
+  typename Lanes::Fetched input_[Cell::kGates] = {};
   ForwardStep<Cell, V> step_;
   V previous_;
 };
@@ -176,34 +195,39 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
   using Arguments = BackwardArguments<typename Lanes::T>;
   using Base::carry;
 
-  static JAXGRAD_INLINE void warm(const Arguments& a, int64_t row, int unit) {
-    Base::template warm_planes<Cell::kSaved>(a.saved, a.shape, row, unit);
-    if (Cell::kReadsPrevious) Base::template warm_planes<1>(a.previous, a.shape, row, unit);
+  static JAXGRAD_INLINE void warm(const Arguments& a, At at) {
+    Base::template warm_planes<Cell::kSaved>(a.saved, at);
+    if (Cell::kReadsPrevious) Base::template warm_planes<1>(a.previous, at);
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kOutputs; ++i) Base::template warm_planes<1>(a.d_outputs[i], a.shape, row, unit);
-    Base::warm_options(a, row, unit);
+    for (int i = 0; i < Cell::kOutputs; ++i) Base::template warm_planes<1>(a.d_outputs[i], at);
+    Base::warm_options(a, at);
   }
 
-  JAXGRAD_INLINE void fetch(const Arguments& a, int64_t row, int unit) {
-    Base::template fetch_planes<Cell::kSaved>(saved_, a.saved, a.shape, row, unit);
-    if (Cell::kReadsPrevious) Base::template fetch_planes<1>(&previous_, a.previous, a.shape, row, unit);
+  JAXGRAD_INLINE void fetch(const Arguments& a, At at) {
+    Base::template fetch_planes<Cell::kSaved>(saved_, a.saved, at);
+    if (Cell::kReadsPrevious) Base::template fetch_planes<1>(&previous_, a.previous, at);
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kOutputs; ++i) {
-      if (a.d_outputs[i]) Base::template fetch_planes<1>(&d_outputs_[i], a.d_outputs[i], a.shape, row, unit);
+      if (a.d_outputs[i]) Base::template fetch_planes<1>(&d_outputs_[i], a.d_outputs[i], at);
     }
-    this->fetch_options(a, row, unit);
+    this->fetch_options(a, at);
   }
 
-  // For sparse cells: zero where the fetched step ignores its sums.
-  JAXGRAD_INLINE V needs_sums() {
-    prepare();
-    return this->flags_ & kDead ? V{} + 1 : Cell::template needs_feedback<Lanes>(step_);
+  JAXGRAD_INLINE void prepare() {
+    this->fill_constants(step_);
+    JAXGRAD_UNROLL
+    for (int i = 0; i < Cell::kSaved; ++i) step_.saved[i] = Lanes::widen(saved_[i]);
+    JAXGRAD_UNROLL
+    for (int i = 0; i < Cell::kOutputs; ++i) step_.d_outputs[i] = Lanes::widen(d_outputs_[i]);
+    step_.previous = Lanes::widen(previous_);
   }
+
+  // For sparse cells: zero where the prepared step ignores its sums.
+  JAXGRAD_INLINE V needs_sums() { return this->flags_ & kDead ? V{} + 1 : Cell::template needs_feedback<Lanes>(step_); }
 
   JAXGRAD_INLINE void pass_without_step(const V* sums, V*) { carry[0] = carry[0] + sums[0]; }
 
   JAXGRAD_INLINE void step(const V* sums, V* sent) {
-    prepare();
     carry[0] = carry[0] + sums[0];
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kStates; ++i) step_.d_state[i] = carry[i];
@@ -224,23 +248,13 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
     for (int g = 0; g < Cell::kGates; ++g) sent[g] = this->flags_ & kClear ? V{} : step_.d_recurrent[g];
   }
 
-  JAXGRAD_INLINE void store(const Arguments& a, int64_t row, int unit) const {
-    Base::template store_planes<Cell::kGates>(a.d_input, step_.d_input, a.shape, row, unit);
-    if (Cell::kSplitGradient)
-      Base::template store_planes<Cell::kGates>(a.d_recurrent, step_.d_recurrent, a.shape, row, unit);
+  JAXGRAD_INLINE void store(const Arguments& a, At at) const {
+    Base::template store_planes<Cell::kGates>(a.d_input, step_.d_input, at);
+    if (Cell::kSplitGradient) Base::template store_planes<Cell::kGates>(a.d_recurrent, step_.d_recurrent, at);
   }
 
  private:
-  JAXGRAD_INLINE void prepare() {
-    this->fill_constants(step_);
-    JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kSaved; ++i) step_.saved[i] = Lanes::widen(saved_[i]);
-    JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kOutputs; ++i) step_.d_outputs[i] = Lanes::widen(d_outputs_[i]);
-    step_.previous = Lanes::widen(previous_);
-  }
-
-  typename Lanes::Fetched saved_[Cell::kSaved], previous_{}, d_outputs_[Cell::kOutputs]{};
+  typename Lanes::Fetched saved_[Cell::kSaved]{}, previous_{}, d_outputs_[Cell::kOutputs]{};
   BackwardStep<Cell, V> step_;
 };
 
@@ -270,9 +284,10 @@ JAXGRAD_INLINE void run_pass(const typename Units::Arguments& a, Place at, const
 
   if (at.row >= 0) {
     units.load_parameters(a, at.layer, at.unit);
-    units.fetch(a, at.row, at.unit);
+    units.fetch(a, {a.shape, at.row, at.unit});
+    units.prepare();
     units.step(sums, sent);
-    units.store(a, at.row, at.unit);
+    units.store(a, {a.shape, at.row, at.unit});
   } else {
     units.pass_without_step(sums, sent);
   }

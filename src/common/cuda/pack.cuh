@@ -4,12 +4,14 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <numeric>
+
 #include "common/scalar.h"
 
 namespace jaxgrad::cuda {
 
 template <class T, int N>
-struct alignas(lesser<int>(sizeof(T) * N, 16)) Pack {
+struct alignas(std::gcd(sizeof(T) * N, 16)) Pack {
   T at[N];
   JAXGRAD_INLINE T& operator[](int i) { return at[i]; }
   JAXGRAD_INLINE const T& operator[](int i) const { return at[i]; }

@@ -19,9 +19,46 @@ using Words = Pack<uint32_t, N>;
 
 JAXGRAD_PTX uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// As instructions, since the compiler splits a wide access whose alignment it cannot see.
 template <class T>
-JAXGRAD_PTX T& shared_at(uint32_t address) {
-  return *static_cast<T*>(__cvta_shared_to_generic(address));
+JAXGRAD_PTX T load_shared(uint32_t from) {
+  Words<sizeof(T) / 4> x;
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(from) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(from)
+                 : "memory");
+  }
+  return bit_cast<T>(x);
+}
+
+template <class T>
+JAXGRAD_PTX void store_shared(uint32_t to, const T& value) {
+  const auto x = bit_cast<Words<sizeof(T) / 4>>(value);
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(x[0]) : "memory");
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(to), "r"(x[0]), "r"(x[1]) : "memory");
+  } else {
+    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+                 : "memory");
+  }
+}
+
+// A block's named barriers, each for a number of threads that either wait at it or only pass it.
+JAXGRAD_PTX void wait_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+JAXGRAD_PTX void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Makes the compiler compute x by here, and not later on a path that others wait for.
+JAXGRAD_PTX uint32_t settled(uint32_t x) {
+  asm volatile("" : "+r"(x));
+  return x;
 }
 
 JAXGRAD_PTX float tanh_approx(float x) {
@@ -108,12 +145,11 @@ JAXGRAD_PTX uint32_t in_peer(uint32_t address, uint32_t peer) {
   return address;
 }
 
-// Stores 16 bytes in a peer's shared memory, and counts them on its barrier.
-JAXGRAD_PTX void send(uint32_t peer, uint32_t to, const Words<4>& x, uint32_t barrier) {
+// Stores 16 bytes in a peer's shared memory, and counts them on its barrier. Both addresses come from in_peer.
+JAXGRAD_PTX void send(uint32_t to, const Words<4>& x, uint32_t barrier) {
   JAXGRAD_CLUSTER_ASM(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(
-          in_peer(to, peer)),
-      "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(in_peer(barrier, peer)) : "memory");
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(to),
+      "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(barrier) : "memory");
 }
 
 JAXGRAD_PTX void init_barrier(uint32_t barrier) {
@@ -136,15 +172,11 @@ JAXGRAD_PTX bool phase_ended(uint32_t barrier, uint32_t parity) {
 // spent descheduled in favour of another process does not run the clock down.
 template <class Ready>
 JAXGRAD_PTX void wait_until(Ready ready) {
-  constexpr int kTickBits = 27, kPatience = 150, kPollsBeforeClock = 64;  // a tick is 0.134 s
-  for (uint32_t polls = 0, ticks = 0, last = 0; !ready();) {
-    if (polls < kPollsBeforeClock) {
-      ++polls;
-      continue;
-    }
-    const uint32_t now = nanoseconds() >> kTickBits;
-    if (now != last && ++ticks > kPatience) __trap();
-    last = now;
+  constexpr int kTickBits = 27, kTicks = 150, kPollsBeforeClock = 64;  // a tick is 0.134 s
+  // One register holds it all: the count of polls, and then of ticks, whose parity follows the clock's.
+  for (uint32_t count = 0; !ready();) {
+    if (count < kPollsBeforeClock || (nanoseconds() >> kTickBits ^ count) & 1) ++count;
+    if (count > kPollsBeforeClock + kTicks) __trap();
   }
 }
 

@@ -60,7 +60,7 @@ class BandSweep {
       if constexpr (Cell::kSparse && kBackward) {
         if (at >= 0) {
           Units units;
-          units.load_parameters(a_, band_.layer, unit), units.fetch(a_, at, unit);
+          units.load_parameters(a_, band_.layer, unit), units.fetch(a_, {a_.shape, at, unit}), units.prepare();
           matters = units.needs_sums();
         }
       } else if constexpr (Cell::kSparse) {

@@ -15,7 +15,7 @@ Failure Launcher<Cell, T, kBackward>::persistent(const Arguments<T, kBackward>& 
     using Units = Sweep<Cell, Lanes<T>, kBackward>;
     const bool grid = plan.schedule == Schedule::kGrid;
     const auto kernel = grid ? persistent_sweep<Units, Mailbox>
-                             : persistent_sweep<Units, std::conditional_t<kBackward, Scatter, Broadcast>>;
+                             : persistent_sweep<Units, std::conditional_t<kBackward, OwnOperand, Broadcast>>;
     const int64_t teams = a.shape.layers() * plan.teams_a_layer;
     for (int64_t first = 0; first < teams; first += plan.teams_a_launch) {
       if (grid) JAXGRAD_TRY(failure_of(cudaMemsetAsync(scratch, Mailbox::kEmpty & 0xff, plan.mailbox_bytes(), stream)));

@@ -16,10 +16,13 @@ __device__ inline uint32_t operand_offset(int chunk, int sequence) {
   return chunk * kChunkStride + (sequence ^ chunk % 8) * kChunkBytes;
 }
 
-// One source's partial sums are [sequence % 2][row / 4][sequence / 2][4 rows], as mma's accumulators hold them.
-__device__ inline uint32_t partial_offset(int rows, uint32_t row, uint32_t sequence) {
-  const uint32_t odd = sequence % 2, column = (sequence / 2 ^ row / 8 ^ odd * 2) % 4;
-  return odd * rows * 16 + row / 4 * 64 + column * 16 + row % 4 * 4;
+// The product's rows go by (quad of units, gate, unit). One source's partial sums are
+// [sequence % 2][row / 4][sequence / 2][4 rows], as mma's accumulators hold them. This is the offset of 16 bytes.
+inline constexpr int kGateStride = 64;
+
+__device__ inline uint32_t partial_offset(int units, int gates, int quad, int sequence) {
+  const int odd = sequence % 2, column = (sequence / 2 ^ (gates == 1 ? quad / 2 ^ odd * 2 : quad)) % 4;
+  return (odd * units / 4 + quad) * gates * kGateStride + column * 16;
 }
 
 }  // namespace jaxgrad::rnn::cuda

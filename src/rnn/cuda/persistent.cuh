@@ -1,188 +1,92 @@
 // The persistent kernel: a whole sweep in one launch, with the recurrent weights on chip.
+//
+// A step is bound by latency, and a warp runs its instructions one after another. So the work is split in two roles:
+// cell warps load and store while product warps multiply, and with several slices both are busy all the time.
 #pragma once
 
 #include "rnn/cuda/exchange.cuh"
-#include "rnn/cuda/lanes.cuh"
 #include "rnn/cuda/product.cuh"
-#include "rnn/sweep.h"
+#include "rnn/cuda/units.cuh"
 
 namespace jaxgrad::rnn::cuda {
 
-// One thread's two units, of one sequence in each of the team's slices.
-template <class Sweep>
-class UnitPair {
-  using T = typename Sweep::T;
-  using V = typename Sweep::V;
-  static constexpr int kWarmAhead = 4;  // steps: enough to hide a trip to device memory
-
- public:
-  __device__ UnitPair(const typename Sweep::Arguments& a, const Member& member, int64_t layer, int64_t first_item)
-      : a_(a),
-        plan_(member.plan),
-        walk_(a.shape, layer, first_item + lane_sequence(), Sweep::kBackward),
-        sequence_(a.shape.sequence(layer, first_item + lane_sequence())),
-        carries_(member.shared + plan_.carries_at + threadIdx.x * sizeof(V)) {
-    const int own = threadIdx.x * 2 % plan_.units;
-    unit_ = member.rank * plan_.units + own;
-    const int64_t items = a.shape.batch - first_item - lane_sequence();
-    const bool exists = takes_part() && unit_ < a.shape.hidden && items > 0;
-    real_slices_ = exists ? lesser<int64_t>(ceil_div(items, kSlice), plan_.slices) : 0;
-
-    constexpr int kChunk = kChunkBytes / sizeof(T);
-    const int first_chunk = member.rank % (plan_.blocks / plan_.split) * (plan_.sent_bytes / kChunkStride);
+template <int kRows, int kDepth, bool kPrecise, class Product, class Exchange>
+__device__ void run_products(const Member& m, const Product& product, const Exchange& exchange) {
+  const auto destinations = generate<kRows>([&](int row) {
+    const Destination d = product.destination(row);
+    return Destination{settled(d.owner), {settled(d.offset[0]), settled(d.offset[1])}};
+  });
+  const bool has_work = product.has_work();
+  for (Turn turn{1, 0, 0}; turn.index != m.products; turn = turn.next(m.plan.slices)) {
+    const uint32_t operand = exchange.acquire(turn);
+    if (has_work) {
+      const PartialSums<kRows> sums = product.template multiply<kRows, kDepth, kPrecise>(operand);
 #pragma unroll
-    for (int i = 0; i < Sweep::kSent; ++i) {
-      const int element = i * plan_.units + own;
-      sent_at_[i] = operand_offset(first_chunk + element / kChunk, lane_sequence()) - first_chunk * kChunkStride +
-                    element % kChunk * sizeof(T);
-    }
+      for (int row = 0; row < kRows; ++row) {
+        const Destination& d = destinations[row];
+        if (d.owner >= m.plan.split) continue;
 #pragma unroll
-    for (int i = 0; i < Sweep::kSums; ++i) {
-      sums_at_[i] = partial_offset(Sweep::kSums * plan_.units, i * plan_.units + own, lane_sequence());
-    }
-
-    if (exists) sweep_.load_parameters(a, layer, unit_);
-    for (int slice = real_slices_ - 1; slice >= 0; --slice) {
-      sweep_.start(a, sequence(slice), unit_);
-      if (plan_.slices > 1) park(slice);
-    }
-  }
-
-  __device__ void fetch(Turn turn) {
-    if (has_step(turn)) sweep_.fetch(a_, row(turn), unit_);
-  }
-
-  // Adds up the partial sums, runs the cell, and gives the exchange what the units send.
-  template <class Exchange>
-  __device__ void advance(Turn turn, uint32_t partials, bool precise, Exchange& exchange) {
-    if (!takes_part()) return;
-    V sums[Sweep::kSums] = {}, sent[Sweep::kSent] = {};
-    if (turn.slice < real_slices_) {
-      if (turn.pass > 0) add_partials(partials, sums);
-      has_step(turn) ? sweep_.step(sums, sent) : sweep_.pass_without_step(sums, sent);
-    }
-    if (turn.pass == steps()) return;
-#pragma unroll
-    for (int i = 0; i < Sweep::kSent; ++i) {
-      auto words = bit_cast<Words<sizeof(T) / 2>>(narrow<T, 2>(sent[i]));
-      if constexpr (sizeof(T) == 4) {
-        if (!precise) words = {round_to_tf32(words[0]), round_to_tf32(words[1])};
-      }
-      exchange.put(turn, sent_at_[i], words);
-    }
-  }
-
-  // All that can wait until the exchange is under way.
-  __device__ void store(Turn turn, Turn next) {
-    if (has_step(turn)) {
-      sweep_.store(a_, row(turn), unit_);
-      const Turn later{turn.pass + kWarmAhead, turn.slice};
-      if (has_step(later)) Sweep::warm(a_, row(later), unit_);
-    }
-    if (plan_.slices == 1) return;
-    if (turn.slice < real_slices_) park(turn.slice);
-    if (next.slice < real_slices_) unpark(next.slice);
-  }
-
-  __device__ void finish() {
-    for (int slice = 0; slice < real_slices_; ++slice) {
-      if (plan_.slices > 1) unpark(slice);
-      sweep_.suspend(a_, sequence(slice), unit_);
-    }
-  }
-
- private:
-  __device__ int lane_sequence() const { return threadIdx.x * 2 / plan_.units; }
-  __device__ bool takes_part() const { return threadIdx.x < plan_.units * (kSlice / 2); }
-  __device__ int steps() const { return a_.shape.steps; }
-  __device__ int64_t sequence(int slice) const { return sequence_ + slice * kSlice * a_.shape.directions; }
-
-  __device__ bool has_step(Turn turn) const {
-    return turn.slice < real_slices_ && uint32_t(turn.pass - Sweep::kFirstStepPass) < steps();
-  }
-
-  __device__ int64_t row(Turn turn) const {
-    return walk_.first + int64_t(turn.pass - Sweep::kFirstStepPass) * walk_.stride +
-           int64_t(turn.slice * kSlice * a_.shape.directions) * steps();
-  }
-
-  // In a fixed order, so that the bits repeat.
-  __device__ void add_partials(uint32_t from, V* sums) const {
-    constexpr int kAtOnce = Sweep::kSums == 1 ? 8 : 2;
-    const int sources = plan_.split * plan_.depth_warps, stride = Sweep::kSums * plan_.units * kSlice * sizeof(float);
-#pragma unroll 1
-    for (int first = 0; first < sources; first += kAtOnce, from += kAtOnce * stride) {
-#pragma unroll
-      for (int i = 0; i < Sweep::kSums; ++i) {
-        auto terms = generate<kAtOnce>(
-            [&](int s) { return s == 0 || first + s < sources ? shared_at<V>(from + s * stride + sums_at_[i]) : V{}; });
-#pragma unroll
-        for (int width = kAtOnce / 2; width > 0; width /= 2) {
-#pragma unroll
-          for (int s = 0; s < width; ++s) terms[s] = terms[s] + terms[s + width];
+        for (int odd = 0; odd < 2; ++odd) {
+          const uint32_t to = m.sums(turn) + d.offset[odd];
+          m.sums_travel ? send(in_peer(to, d.owner), sums[row][odd], in_peer(m.sums_barrier(turn), d.owner))
+                        : store_shared(to, sums[row][odd]);
         }
-        sums[i] = sums[i] + terms[0];
       }
+      __syncwarp();
     }
+    m.announce_sums(turn);
+    exchange.release(turn);
   }
+}
 
-  // Slices that are not running keep their carry in shared memory.
-  __device__ V& parked(int slice, int i) const {
-    return shared_at<V>(carries_ + (slice * Sweep::kCarried + i) * plan_.units * kSlice * sizeof(float));
+// Each shape of a warp's panels has a loop of its own, with no branches between its mma instructions.
+template <class T, class Product, class Exchange>
+__device__ void run_products_of_any_shape(const Member& m, const Product& product, const Exchange& exchange,
+                                          bool precise) {
+  const int depth = m.plan.depth_panels;
+  if constexpr (sizeof(T) == 4) {
+    if (precise) return run_products<1, kRegisterPanels, true>(m, product, exchange);
   }
-  __device__ void park(int slice) const {
-#pragma unroll
-    for (int i = 0; i < Sweep::kCarried; ++i) parked(slice, i) = sweep_.carry[i];
+  if (m.plan.row_panels == 2) {
+    return depth == 1 ? run_products<2, 1, false>(m, product, exchange)
+                      : run_products<2, 2, false>(m, product, exchange);
   }
-  __device__ void unpark(int slice) {
-#pragma unroll
-    for (int i = 0; i < Sweep::kCarried; ++i) sweep_.carry[i] = parked(slice, i);
-  }
-
-  const typename Sweep::Arguments& a_;
-  const Plan& plan_;
-  const Walk walk_;
-  const int64_t sequence_;
-  const uint32_t carries_;
-  int unit_, real_slices_;
-  uint32_t sent_at_[Sweep::kSent], sums_at_[Sweep::kSums];
-  Sweep sweep_;
-};
+  if (depth == 1) return run_products<1, 1, false>(m, product, exchange);
+  if (depth == 2) return run_products<1, 2, false>(m, product, exchange);
+  if (depth == 3) return run_products<1, 3, false>(m, product, exchange);
+  run_products<1, kRegisterPanels, false>(m, product, exchange);
+}
 
 template <class Sweep, class Exchange>
 __global__ __launch_bounds__(kThreads, 1) void persistent_sweep(const __grid_constant__ typename Sweep::Arguments a,
                                                                 const __grid_constant__ Plan plan, int64_t first_team,
                                                                 bool precise, uint8_t* scratch) {
 #if __CUDA_ARCH__ < 900
-  if constexpr (!std::is_same_v<Exchange, Mailbox>) __trap();
+  if constexpr (Exchange::kNeedsClusters) __trap();
 #endif
+  using T = typename Sweep::T;
+  constexpr int kGates = Sweep::Cell::kGates;
   extern __shared__ __align__(128) uint8_t memory[];
-  const Member member{plan, shared_address(memory), int(blockIdx.x % plan.blocks), int(a.shape.steps)};
+  const Member member{plan, shared_address(memory), int(blockIdx.x % plan.blocks), int(a.shape.steps) * plan.slices,
+                      Exchange::sums_travel(plan)};
   const int64_t team = first_team + blockIdx.x / plan.blocks, layer = team / plan.teams_a_layer;
-  const int hidden = a.shape.hidden;
 
-  Product<typename Sweep::T, Sweep::kSums, Sweep::kSent, Sweep::kBackward> product(plan, member.shared, member.rank,
-                                                                                   precise);
-  product.load_weights(a.weights + layer * hidden * hidden * Sweep::Cell::kGates, hidden, member.rank);
   // Nobody ever writes the operand's padding again.
   for (int at = threadIdx.x * kChunkBytes; at < plan.operand_slots * plan.operand_bytes; at += kThreads * kChunkBytes) {
-    shared_at<Words<4>>(member.operand(0) + at) = {};
+    store_shared(member.operand(0) + at, Words<4>{});
   }
-  UnitPair<Sweep> units(a, member, layer, team % plan.teams_a_layer * plan.slices * kSlice);
-  Exchange exchange(member, scratch);
+  member.open(Exchange::kHasBarriers ? plan.operand_slots : 0);
 
-  units.fetch({0, 0});
-  for (Turn turn{0, 0}, next; turn.pass <= member.last_pass; turn = next) {
-    next = turn.next(plan.slices);
-    units.advance(turn, exchange.sums(turn), precise, exchange);
-    if (turn.pass < member.last_pass) exchange.publish(turn);
-    units.fetch(next);
-    if (Exchange::kMultipliesAtOnce) exchange.multiply(turn, product);
-    units.store(turn, next);
-    if (!Exchange::kMultipliesAtOnce) exchange.multiply(turn, product);
+  const Exchange exchange(member, scratch);
+  const int first_thread = __shfl_sync(~0u, threadIdx.x, 0);  // tells the compiler that whole warps take each branch
+  if (first_thread < kProductThreads) {
+    Product<T, kGates, Sweep::kBackward> product(plan, member.shared, member.rank);
+    product.load_weights(a.weights + layer * a.shape.hidden * a.shape.hidden * kGates, a.shape.hidden, precise);
+    run_products_of_any_shape<T>(member, product, exchange, precise);
+  } else if (first_thread < kProductThreads + plan.cell_threads) {
+    UnitPair<Sweep>(a, member, layer, team % plan.teams_a_layer * plan.slices * kSlice).run(exchange, precise);
   }
-  units.finish();
-  exchange.close();
+  member.close();
 }
 
 }  // namespace jaxgrad::rnn::cuda

@@ -1,161 +1,167 @@
-// A warp's share of the recurrent product, with its weights held in registers and shared memory.
+// A product warp's share of the recurrent product, with its weights held in registers and shared memory.
 #pragma once
 
 #include "rnn/cuda/layout.cuh"
 
 namespace jaxgrad::rnn::cuda {
 
-// kSums and kSent are the rows and the depth that one unit adds to the product.
-template <class T, int kSums, int kSent, bool kBackward>
+// Where a lane's partial sums go: four rows of two sequences.
+struct Destination {
+  uint32_t owner;      // within the split; past it for rows of padding
+  uint32_t offset[2];  // in a slot of partial sums
+};
+
+template <int kRows>
+using PartialSums = Pack<Pack<Words<4>, 2>, kRows>;
+
+template <class T, int kGates, bool kBackward>
 class Product {
  public:
-  __device__ Product(const Plan& plan, uint32_t shared, int rank, bool precise)
-      : plan_(plan), precise_(precise), own_rows_(kSums * plan.units), inverse_rows_(UINT32_MAX / own_rows_ + 1) {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, depth_warp = warp / plan.row_warps;
-    panels_ = depth_warp < plan.depth_warps ? plan.row_panels * plan.depth_panels : 0;
-    first_row_ = warp % plan.row_warps * plan.row_panels * kPanelRows + lane / 4 * 4;
-    operand_ = operand_offset(depth_warp * plan.depth_panels * kPanelChunks + lane / 8, lane % 8);
-    source_ = (rank % plan.split * plan.depth_warps + depth_warp) * own_rows_ * kSlice * sizeof(float);
-    spilled_ = shared + plan.panels_at + warp * (panels_ - kRegisterPanels) * kPanelBytes + lane * sizeof(Words<4>);
+  __device__ Product(const Plan& plan, uint32_t shared, int rank)
+      : plan_(plan), rank_(rank), warp_(__shfl_sync(~0u, threadIdx.x / 32, 0)) {
+    const int lane = threadIdx.x % 32;
+    operand_ = operand_offset(depth_warp() * plan.depth_panels * kPanelChunks + lane / 8, lane % 8);
+    spilled_ = shared + plan.panels_at + warp_ * (plan.depth_panels - kRegisterPanels) * kPanelBytes + lane * 16;
   }
 
-  __device__ void load_weights(const T* weights, int hidden, int rank) {
+  __device__ bool has_work() const { return depth_warp() < plan_.depth_warps; }
+
+  __device__ void load_weights(const T* weights, int hidden, bool precise) {
+    if (!has_work()) return;
+    // In two loops, so that the registers are still free while the panels that do not fit them pass through.
 #pragma unroll 1
-    for (int i = 0; i < panels_; ++i) {
-      const Panel panel = gather_panel(weights, hidden, rank, i);
+    for (int depth = kRegisterPanels; depth < plan_.depth_panels; ++depth) {
+      const Panel panel = gather_panel(weights, hidden, precise, 0, depth);
 #pragma unroll
-      for (int r = 0; r < kRegisterPanels; ++r) {
-        if (i == r) held_[r] = panel;
-      }
-      if (i < kRegisterPanels) continue;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) spilled_tile(i, tile) = panel.tiles[tile];
+      for (int i = 0; i < kTiles; ++i) store_shared(spilled(depth, i), panel[i]);
     }
-  }
-
-  // Calls deliver(owner, offset, sums) for each 16 bytes of partial sums; owner counts within the split.
-  template <class Deliver>
-  __device__ void multiply(uint32_t operand, Deliver deliver) const {
-    Sums sums{};
-    int depth = 0, row = first_row_;
-    const auto take = [&](const Panel& panel) {
-      accumulate(sums, panel, operand, depth);
-      if (++depth < plan_.depth_panels) return;
-      hand_over(sums, row, deliver);
-      sums = {}, depth = 0, row += kPanelRows;
-    };
 #pragma unroll
     for (int i = 0; i < kRegisterPanels; ++i) {
-      if (i >= panels_) return;
-      take(held_[i]);
+      if (i >= plan_.row_panels * plan_.depth_panels) break;
+      held_[i] = gather_panel(weights, hidden, precise, i % plan_.row_panels, i / plan_.row_panels);
     }
-#pragma unroll 1
-    for (int i = kRegisterPanels; i < panels_; ++i) {
-      Panel panel;
+  }
+
+  __device__ Destination destination(int row_panel) const {
+    const Row row = lane_row(row_panel);
+    const uint32_t source = rank_ % plan_.split * plan_.depth_warps + depth_warp();
+    const uint32_t first = source * kSums * plan_.units * kSlice * sizeof(float) + row.gate * kGateStride;
+    const auto offset = [&](int odd) {
+      return first + partial_offset(plan_.units, kSums, row.quad, threadIdx.x % 4 * 2 + odd);
+    };
+    return {has_work() ? uint32_t(row.owner) : UINT32_MAX, {offset(0), offset(1)}};
+  }
+
+  // The warp has kRows panels by kDepth in registers; with kRegisterPanels in one row, it may have more beyond.
+  template <int kRows, int kDepth, bool kPrecise>
+  __device__ PartialSums<kRows> multiply(uint32_t operand) const {
+    // Where registers are to spare, a second chain of sums hides the latency of mma.
+    constexpr int kChains = kRows == 1 && kDepth < kRegisterPanels ? 2 : 1;
+    Pack<float, 4> sums[kChains][kRows][2] = {};
+    const auto accumulate = [&](int depth, auto tile) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) panel.tiles[tile] = spilled_tile(i, tile);
-      take(panel);
+      for (int half = 0; half < 2; ++half) {
+        // Four chunks further on, the swizzle differs in one bit.
+        const Words<4> b =
+            load_matrices(operand + (operand_ ^ half * 64) + (depth * kPanelChunks + half * 4) * kChunkStride);
+#pragma unroll
+        for (int i = 0; i < 4 * kRows; ++i) {
+          const int k = i / (2 * kRows), row = i / 2 % kRows, m = i % 2;
+          multiply_tile<kPrecise>(sums[k % kChains][row][m], tile(row, half * 4 + k * 2 + m), b[2 * k], b[2 * k + 1]);
+        }
+      }
+    };
+#pragma unroll
+    for (int depth = 0; depth < kDepth; ++depth)
+      accumulate(depth, [&](int row, int i) { return held_[depth * kRows + row][i]; });
+    if constexpr (kDepth == kRegisterPanels) {
+#pragma unroll 1
+      for (int depth = kDepth; depth < plan_.depth_panels; ++depth) {
+        accumulate(depth, [&](int, int i) { return load_shared<Words<4>>(spilled(depth, i)); });
+      }
     }
+    return generate<kRows>([&](int row) {
+      return generate<2>([&](int odd) {
+        return generate<4>([&](int r) {
+          const auto chain = [&](int c) { return sums[c][row][r / 2][r % 2 * 2 + odd]; };
+          return __float_as_uint(kChains == 1 ? chain(0) : chain(0) + chain(kChains - 1));
+        });
+      });
+    });
   }
 
  private:
+  static constexpr int kSums = kBackward ? 1 : kGates, kSent = kBackward ? kGates : 1;
   static constexpr int kTiles = 8, kChunkElements = kChunkBytes / sizeof(T), kWordElements = 4 / sizeof(T);
-  static constexpr int kGates = kSums * kSent;
 
   // Tile 2·k + m is step k of the depth for half m of the rows. Rows are dealt out so that a lane's accumulators hold
-  // four consecutive ones.
-  struct Panel {
-    Words<4> tiles[kTiles];
-  };
-  struct Sums {
-    Pack<float, 4> of[2][2];  // two chains, to hide the latency of mma, by two halves of the rows
+  // one gate of four neighbouring units.
+  using Panel = Pack<Words<4>, kTiles>;
+  struct Row {
+    int owner, quad, gate;
   };
 
-  __device__ Words<4>& spilled_tile(int panel, int tile) const {
-    return shared_at<Words<4>>(spilled_ + (panel - kRegisterPanels) * kPanelBytes + tile * (kPanelBytes / kTiles));
+  __device__ int depth_warp() const { return warp_ / plan_.row_warps; }
+
+  __device__ uint32_t spilled(int depth, int tile) const {
+    return spilled_ + (depth - kRegisterPanels) * kPanelBytes + tile * (kPanelBytes / kTiles);
   }
 
-  // The offset in the weights of an index along the product's rows or depth, or -1 in the padding. An index counts
-  // (owner, gate, unit); the side without gates selects a row of the weights, and the other a column.
-  template <bool kHasGates>
-  __device__ int weight_offset(int index, int first_owner, int owners, int hidden) const {
-    const int plane = index / plan_.units, gates = kHasGates ? kGates : 1, owner = plane / gates;
-    const int unit = (first_owner + owner) * plan_.units + index - plane * plan_.units;
-    if (owner >= owners || unit >= hidden) return -1;
-    return kHasGates ? plane % gates * hidden + unit : unit * kGates * hidden;
+  __device__ Row lane_row(int row_panel) const {
+    const int index =
+        (warp_ % plan_.row_warps * plan_.row_panels + row_panel) * (kPanelRows / 4) + threadIdx.x % 32 / 4;
+    return {index / kSums / (plan_.units / 4), index / kSums % (plan_.units / 4), index % kSums};
   }
 
-  __device__ Panel gather_panel(const T* weights, int hidden, int rank, int index) const {
-    const int part = rank % plan_.split, senders = plan_.blocks / plan_.split;
-    const int row = weight_offset<!kBackward>(first_row_ + index / plan_.depth_panels * kPanelRows, rank - part,
-                                              plan_.split, hidden);
-    const int first_chunk =
-        (threadIdx.x / 32 / plan_.row_warps * plan_.depth_panels + index % plan_.depth_panels) * kPanelChunks;
-    const int row_stride = kBackward ? kGates * hidden : 1, depth_stride = kBackward ? 1 : kGates * hidden;
+  template <bool kPrecise>
+  static __device__ void multiply_tile(Pack<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+    if constexpr (kPrecise) {
+      mma<T>(sum, generate<4>([&](int i) { return tf32_remainder(a[i]); }), b0, b1);
+      mma<T>(sum, a, tf32_remainder(b0), tf32_remainder(b1));
+    }
+    mma<T>(sum, a, b0, b1);
+  }
+
+  // The depth goes by (sender, gate, unit). Padding loads the first weights and drops them, which needs no branch.
+  __device__ Panel gather_panel(const T* weights, int hidden, bool precise, int row_panel, int depth_panel) const {
+    const int part = rank_ % plan_.split, senders = plan_.blocks / plan_.split, width = kGates * hidden;
+    const Row row = lane_row(row_panel);
+    const int row_unit = (rank_ - part + row.owner) * plan_.units + row.quad * 4;
+    const int first = (depth_warp() * plan_.depth_panels + depth_panel) * kPanelChunks * kChunkElements;
+    int plane = first / plan_.units, own = first - plane * plan_.units;
     Panel panel;
 #pragma unroll
     for (int chunk = 0; chunk < kPanelChunks; ++chunk) {
-      const int depth = weight_offset<kBackward>(
-          (first_chunk + chunk) * kChunkElements + threadIdx.x % 4 * kWordElements, part * senders, senders, hidden);
-      const T* from = weights + row + depth;
-      Words<4> words{};  // of the lane's four rows
-      if (row >= 0 && depth >= 0) {
-        if constexpr (kBackward) {
-          words = generate<4>([&](int r) { return *reinterpret_cast<const uint32_t*>(from + r * row_stride); });
-        } else if constexpr (sizeof(T) == 4) {
-          words = *reinterpret_cast<const Words<4>*>(from);
-        } else {
-          const auto low = load_stored<4>(from), high = load_stored<4>(from + depth_stride);
-          words = generate<4>([&](int r) { return __byte_perm(low[r / 2], high[r / 2], r % 2 ? 0x7632 : 0x5410); });
-        }
-      }
+      const int unit = (part * senders + plane / kSent) * plan_.units + own + threadIdx.x % 4 * kWordElements;
+      const bool real = row.owner < plan_.split && row_unit < hidden && plane / kSent < senders && unit < hidden;
+      const int offset =
+          kBackward ? row_unit * width + plane % kSent * hidden + unit : unit * width + row.gate * hidden + row_unit;
+      const Words<4> words = load_four_rows(weights + (real ? offset : 0), width);
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
-        const bool rounds = sizeof(T) == 4 && !precise_;
-        panel.tiles[chunk / 2 * 2 + r / 2][chunk % 2 * 2 + r % 2] = rounds ? round_to_tf32(words[r]) : words[r];
+        const uint32_t word = sizeof(T) == 4 && !precise ? round_to_tf32(words[r]) : words[r];
+        panel[chunk / 2 * 2 + r / 2][chunk % 2 * 2 + r % 2] = real ? word : 0;
       }
+      if ((own += kChunkElements) == plan_.units) own = 0, ++plane;
     }
     return panel;
   }
 
-  __device__ void accumulate(Sums& sums, const Panel& panel, uint32_t operand, int depth) const {
-    const uint32_t first = operand + depth * kPanelChunks * kChunkStride;
-    // Four chunks further on, the swizzle differs in one bit.
-    const Words<4> b[2] = {load_matrices(first + operand_), load_matrices(first + (operand_ ^ 64) + 4 * kChunkStride)};
-    const auto each_tile = [&](auto f) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const int k = tile / 2;
-        f(sums.of[k % 2][tile % 2], panel.tiles[tile], b[k / 2][k % 2 * 2], b[k / 2][k % 2 * 2 + 1]);
-      }
-    };
-    if (sizeof(T) == 4 && precise_) {
-      each_tile([](auto& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
-        mma<T>(sum, generate<4>([&](int i) { return tf32_remainder(a[i]); }), b0, b1);
-        mma<T>(sum, a, tf32_remainder(b0), tf32_remainder(b1));
-      });
-    }
-    each_tile([](auto& sum, const Words<4>& a, uint32_t b0, uint32_t b1) { mma<T>(sum, a, b0, b1); });
-  }
-
-  template <class Deliver>
-  __device__ void hand_over(const Sums& sums, uint32_t row, Deliver deliver) const {
-    const uint32_t owner = __umulhi(row, inverse_rows_);
-    if (owner >= plan_.split) return;
-#pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const auto rows = generate<4>([&](int r) {
-        return __float_as_uint(sums.of[0][r / 2][r % 2 * 2 + odd] + sums.of[1][r / 2][r % 2 * 2 + odd]);
-      });
-      deliver(owner, source_ + partial_offset(own_rows_, row - owner * own_rows_, threadIdx.x % 4 * 2 + odd), rows);
+  // One word of depth for each of a lane's rows, which run down the weights backward and across them forward.
+  static __device__ Words<4> load_four_rows(const T* from, int width) {
+    if constexpr (kBackward) {
+      return generate<4>([&](int r) { return __ldg(reinterpret_cast<const uint32_t*>(from + r * width)); });
+    } else if constexpr (sizeof(T) == 4) {
+      return bit_cast<Words<4>>(__ldg(reinterpret_cast<const uint4*>(from)));
+    } else {
+      const auto low = load_stored<4>(from), high = load_stored<4>(from + width);
+      return generate<4>([&](int r) { return __byte_perm(low[r / 2], high[r / 2], r % 2 ? 0x7632 : 0x5410); });
     }
   }
 
   const Plan& plan_;
-  const bool precise_;
-  const uint32_t own_rows_, inverse_rows_;
-  int panels_, first_row_;
-  uint32_t operand_, source_, spilled_;
+  const int rank_, warp_;
+  uint32_t operand_, spilled_;
   Panel held_[kRegisterPanels];
 };
 

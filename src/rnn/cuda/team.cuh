@@ -1,0 +1,80 @@
+// A block's place in its team, and how its product warps and its cell warps take turns.
+#pragma once
+
+#include "rnn/cuda/layout.cuh"
+
+namespace jaxgrad::rnn::cuda {
+
+// One pass of one slice. Those of pass 0 follow no product, and have negative indexes.
+struct Turn {
+  int pass, slice, index;
+
+  __device__ Turn next(int slices) const {
+    return slice + 1 < slices ? Turn{pass, slice + 1, index + 1} : Turn{pass + 1, 0, index + 1};
+  }
+};
+
+__device__ inline int cell_thread() { return threadIdx.x - kProductThreads; }
+
+struct Member {
+  const Plan& plan;
+  uint32_t shared;
+  int rank;
+  int products;      // in the whole sweep
+  bool sums_travel;  // to peers, and not just to this block's cell warps
+
+  enum NamedBarrier { kSumsReady = 1, kCellsDone = 3, kAmongProducts = 5, kAmongCells };
+  static constexpr int kSumsBarriers = 4;
+
+  __device__ uint32_t operand(int slot) const { return shared + plan.operands_at + slot * plan.operand_bytes; }
+  __device__ uint32_t operand_barrier(int slot) const { return shared + (kSumsBarriers + slot) * 8; }
+
+  // A cluster's operand rings have two slots a slice, which the passes use in turn.
+  __device__ int operand_slot(int sending_pass, int slice) const { return 2 * slice + (sending_pass & 1); }
+
+  __device__ int sums_slot(Turn turn) const { return turn.index & (plan.partial_slots - 1); }
+  __device__ uint32_t sums(Turn turn) const { return shared + plan.partials_at + sums_slot(turn) * plan.partial_bytes; }
+  __device__ uint32_t sums_barrier(Turn turn) const { return shared + sums_slot(turn) * 8; }
+
+  // All threads, before the first turn. A cluster's blocks then know that their peers are ready to receive.
+  __device__ void open(int operand_barriers) const {
+    if (plan.cluster == 0) return __syncthreads();
+    if (threadIdx.x < kSumsBarriers + operand_barriers) {
+      init_barrier(shared + threadIdx.x * 8);
+      expect_bytes(shared + threadIdx.x * 8,
+                   threadIdx.x < kSumsBarriers ? plan.partial_bytes : plan.blocks * plan.sent_bytes);
+    }
+    __syncwarp();
+    sync_cluster();
+  }
+
+  __device__ void close() const {
+    if (plan.cluster > 0) sync_cluster();
+  }
+
+  // Product warps: the cells have finished the turn `lead` before this one, so its slot of sums is free.
+  __device__ void wait_for_cells(Turn turn) const { wait_at(kCellsDone + (turn.index & 1), both_roles()); }
+
+  __device__ void announce_sums(Turn turn) const {
+    if (!sums_travel) arrive_at(kSumsReady + (turn.index & 1), both_roles());
+  }
+
+  // Cell warps.
+  __device__ void wait_for_sums(Turn turn) const {
+    if (!sums_travel) return wait_at(kSumsReady + (turn.index & 1), both_roles());
+    wait_until([&] { return phase_ended(sums_barrier(turn), (turn.index & plan.partial_slots) != 0); });
+    __syncwarp();
+  }
+
+  // The mbarrier's next phase needs a product that waits for every cell warp, so none of them can miss this one.
+  __device__ void finish_turn(Turn turn) const {
+    const int freed = turn.index + plan.lead;
+    if (uint32_t(freed) < products) arrive_at(kCellsDone + (freed & 1), both_roles());
+    if (sums_travel && turn.index >= 0 && cell_thread() == 0) expect_bytes(sums_barrier(turn), plan.partial_bytes);
+  }
+
+ private:
+  __device__ int both_roles() const { return kProductThreads + plan.cell_threads; }
+};
+
+}  // namespace jaxgrad::rnn::cuda
