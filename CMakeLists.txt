@@ -24,14 +24,14 @@ foreach(header api.h c_api.h ffi.h)
 endforeach()
 include_directories(src)
 include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include")
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=fast;-fno-math-errno;-fno-trapping-math>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi;-ffp-contract=fast;-fno-math-errno;-fno-trapping-math;-fwrapv>")
 
 if(DEFINED ENV{JAXGRAD_SANITIZE})
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-O1;-g1>")
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-set(families rnn dropout)
+set(families rnn graph conv dropout)
 list(TRANSFORM families REPLACE "(.+)" "src/\\1/binding.cc" OUTPUT_VARIABLE bindings)
 list(TRANSFORM families REPLACE "(.+)" "src/\\1/cpu/kernels.cc" OUTPUT_VARIABLE cpu_kernels)
 
@@ -76,7 +76,8 @@ function(add_cuda_kernels name)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_cuda_kernels(cuda_kernels src/common/cuda/device.cu src/dropout/cuda/launch.cu)
+add_cuda_kernels(cuda_kernels src/common/cuda/device.cu src/graph/cuda/aggregate.cu src/graph/cuda/map.cu
+                 src/conv/cuda/banded.cu src/conv/cuda/direct.cu src/dropout/cuda/launch.cu)
 
 file(STRINGS src/rnn/cells.h cells REGEX "^#define JAXGRAD_CELLS")
 string(REGEX MATCHALL "[A-Z][a-z]+" cells "${cells}")

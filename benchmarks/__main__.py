@@ -13,11 +13,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import harness, recurrent
+from benchmarks import convolution, graph, harness, recurrent
 
 SUITES = {
     "recurrent": recurrent.cases,
     "egru": functools.partial(recurrent.cases, ("egru",)),
+    "graph": graph.cases,
+    "graph-building": graph.building_cases,
+    "convolution": convolution.cases,
+    "dropout": convolution.dropout_cases,
 }
 
 
@@ -26,6 +30,7 @@ def main() -> int:
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--only", default="", help="a regular expression for 'op workload dtype'")
     parser.add_argument("--no-peers", action="store_true", help="time jaxgrad alone")
+    parser.add_argument("--no-check", action="store_true", help="skip the comparison with the reference")
     parser.add_argument("--output", type=Path, help="also write the rows to this JSON file")
     options = parser.parse_args()
 
@@ -33,7 +38,7 @@ def main() -> int:
     print(f"{report['device']}, jax {report['jax']}")
     for suite in options.suites:
         cases = [case for case in SUITES[suite]() if re.search(options.only, f"{case.name} {case.dtype}")]
-        for row in harness.measure(cases, with_peers=not options.no_peers):
+        for row in harness.measure(cases, with_peers=not options.no_peers, checked=not options.no_check):
             print(harness.describe(row), flush=True)
             report["rows"].append({"suite": suite, **row})
             if options.output:

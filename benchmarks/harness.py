@@ -15,6 +15,7 @@ import numpy as np
 ON_GPU = jax.default_backend() == "gpu"
 MIB = 2**20
 BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is never timed
 # Of ‖got − want‖ / ‖want‖ in any one array, against the reference in true float32.
 TOLERANCE = {"bfloat16": 3e-2, "float32": 4e-3 if ON_GPU else 1e-4}
 
@@ -61,6 +62,10 @@ def normal(seed: int, shape: Sequence[int], dtype: str, scale: float = 1.0) -> j
     return (scale * jax.random.normal(jax.random.key(seed, impl="rbg"), shape)).astype(dtype)
 
 
+def random_arrays(*shapes: tuple[int, ...]) -> Callable[[str], tuple[jax.Array, ...]]:
+    return lambda dtype: tuple(normal(i, shape, dtype) for i, shape in enumerate(shapes))
+
+
 @dataclasses.dataclass
 class _Program:
     make_inputs: Any
@@ -83,7 +88,7 @@ def _compile(case: Case, f: Callable[..., Any], dtype: str, exact: bool = False)
 
     def make_inputs() -> Any:
         arguments = case.arguments(dtype)
-        outputs = jax.eval_shape(f, *case.constants, *arguments)
+        outputs = jax.eval_shape(f, *case.constants, *arguments) if case.backward else ()
         return arguments, jax.tree.map(lambda y: normal(99, y.shape, dtype), outputs)
 
     def step(constants: Any, *inputs: Any) -> Any:
@@ -91,7 +96,8 @@ def _compile(case: Case, f: Callable[..., Any], dtype: str, exact: bool = False)
             return _step(case, f, constants, *jax.tree.map(lambda x: x.astype("float32") if exact else x, inputs))
 
     maker = jax.jit(make_inputs).lower()
-    return _Program(None if exact else maker.compile(), jax.jit(step).lower(case.constants, *maker.out_info).compile())
+    lowered = jax.jit(step).lower(case.constants, *maker.out_info)
+    return _Program(None, lowered.compile(_UNTUNED)) if exact else _Program(maker.compile(), lowered.compile())
 
 
 @jax.jit
@@ -106,11 +112,14 @@ def _peer_dtypes(case: Case) -> tuple[str, ...]:
     return case.peer_dtypes or (("bfloat16", "float16") if case.dtype == "bfloat16" else (case.dtype,))
 
 
-def measure(cases: Sequence[Case], with_peers: bool) -> Iterator[dict[str, Any]]:
+def measure(cases: Sequence[Case], with_peers: bool, checked: bool) -> Iterator[dict[str, Any]]:
     """Compiles everything first, in parallel, so that nothing else runs during the timings."""
     with ThreadPoolExecutor() as pool:
         ours = [pool.submit(_compile, case, case.ours, case.dtype) for case in cases]
-        exact = [case.reference and pool.submit(_compile, case, case.reference, case.dtype, True) for case in cases]
+        exact = [
+            checked and case.reference and pool.submit(_compile, case, case.reference, case.dtype, True)
+            for case in cases
+        ]
         peers = [
             {(name, t): pool.submit(_compile, case, f, t) for name, f in case.peers.items() for t in _peer_dtypes(case)}
             if with_peers

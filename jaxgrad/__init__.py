@@ -1,22 +1,38 @@
 """Hand-written CUDA and CPU kernels, forward and backward, for the layers that XLA runs badly."""
 
 from jaxgrad._ffi.operation import RESIDUALS
+from jaxgrad.graph import Graph
+from jaxgrad.ops.conv import dynamic_conv, lightweight_conv
 from jaxgrad.ops.dropout import dropout
+from jaxgrad.ops.graph import edge_softmax, graph_attention, send_e_recv, send_u_recv, send_ue_recv, send_uv
 from jaxgrad.ops.rnn import egru, gru, lstm, rnn, stacked
-from jaxgrad.types import EGRUOutput, EGRUState, LSTMState, RNNWeights
+from jaxgrad.partition import PartitionedGraph, partition_graph
+from jaxgrad.types import ConvState, EGRUOutput, EGRUState, LSTMState, RNNWeights
 
 __version__ = "0.1.0"
 
 __all__ = [
     "RESIDUALS",
+    "ConvState",
     "EGRUOutput",
     "EGRUState",
+    "Graph",
     "LSTMState",
+    "PartitionedGraph",
     "RNNWeights",
     "dropout",
+    "dynamic_conv",
+    "edge_softmax",
     "egru",
+    "graph_attention",
     "gru",
+    "lightweight_conv",
     "lstm",
+    "partition_graph",
     "rnn",
+    "send_e_recv",
+    "send_u_recv",
+    "send_ue_recv",
+    "send_uv",
     "stacked",
 ]

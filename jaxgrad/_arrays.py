@@ -33,6 +33,11 @@ def live_steps(lengths: jax.Array, steps: int) -> jax.Array:
     return jnp.arange(steps, dtype=lengths.dtype) < lengths[..., None]
 
 
+def without_padding(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """`[..., T, C]` with zeros from each sequence's end on."""
+    return x if lengths is None else jnp.where(live_steps(lengths, x.shape[-2])[..., None], x, 0)
+
+
 def pad_axis(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.Array:
     """Pads the end of one axis, up to `size`."""
     widths = [(0, 0)] * x.ndim
@@ -42,3 +47,8 @@ def pad_axis(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def along_rows(values: jax.Array, like: jax.Array) -> jax.Array:
+    """One value for each row, shaped to broadcast against `like`."""
+    return values.reshape(len(values), *[1] * (like.ndim - 1))

@@ -1,4 +1,4 @@
-"""The named tuples of the recurrent ops."""
+"""The named tuples of weights, states and outputs."""
 
 from typing import NamedTuple
 
@@ -42,3 +42,12 @@ class EGRUOutput(NamedTuple):
     h: jax.Array
     events: jax.Array
     trace: jax.Array
+
+
+class ConvState(NamedTuple):
+    """What a causal convolution layer keeps between the chunks that it decodes."""
+
+    history: jax.Array
+    """`[..., taps - 1, channels]`: the last inputs"""
+    history_lengths: jax.Array
+    """`[...]`: how many of them are real"""

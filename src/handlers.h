@@ -17,6 +17,12 @@ using Handlers = std::vector<Handler>;
 namespace rnn {
 void add_handlers(Handlers& handlers);
 }
+namespace graph {
+void add_handlers(Handlers& handlers);
+}
+namespace conv {
+void add_handlers(Handlers& handlers);
+}
 namespace dropout {
 void add_handlers(Handlers& handlers);
 }

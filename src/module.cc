@@ -16,7 +16,7 @@ namespace {
 
 nb::list handlers() {
   Handlers all;
-  for (auto add : {rnn::add_handlers, dropout::add_handlers}) add(all);
+  for (auto add : {rnn::add_handlers, graph::add_handlers, conv::add_handlers, dropout::add_handlers}) add(all);
   nb::list list;
   for (const Handler& h : all)
     list.append(nb::make_tuple(h.name, h.platform, nb::capsule(reinterpret_cast<void*>(h.function))));

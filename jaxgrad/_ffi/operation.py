@@ -30,7 +30,7 @@ class Operation(abc.ABC):
     """
 
     backward_reads_inputs = True
-    """If not, the op is linear in its one input, which has its output's shape, and no array is kept for the pullback."""
+    """If not, the op is linear in its one input, which has its output's shape, and the pullback keeps no array."""
 
     @property
     @abc.abstractmethod

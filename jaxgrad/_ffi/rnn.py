@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxgrad._arrays import live_steps, pad_axis, round_up, wide
+from jaxgrad._arrays import live_steps, pad_axis, round_up, wide, without_padding
 from jaxgrad._ffi.batching import Kernel
 from jaxgrad._ffi.operation import Operation, explicit_spec
 from jaxgrad._ffi.rnn_sweeps import CELLS, HIDDEN_MULTIPLE, OUTPUTS, Sweep
@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
     x: jax.Array
     weights: tuple[RNNWeights, ...]  # one for each direction
     states: tuple[State, ...]
-    threshold: jax.Array | None
+    thresholds: tuple[jax.Array | None, ...]
 
 
 class Constants(NamedTuple):
@@ -77,7 +77,7 @@ class Recurrent(Operation):
                 state,
                 constants.controls,
                 reverse=self.reverse != (direction == 1),
-                threshold=inputs.threshold,
+                threshold=inputs.thresholds[direction],
                 spiking=constants.spiking,
             )
             for direction, (weights, state) in enumerate(zip(inputs.weights, inputs.states, strict=True))
@@ -121,9 +121,7 @@ class Recurrent(Operation):
         d_initial, d_parameters = jnp.split(results["carried"], [CELLS[self.cell].states], axis=-2)
         gradients = _Packed(
             x=d_input @ packed.kernel.T,
-            kernel=jnp.einsum(
-                "...i,...k->ik", reference.without_padding(packed.x, constants.controls.lengths), d_input
-            ),
+            kernel=jnp.einsum("...i,...k->ik", without_padding(packed.x, constants.controls.lengths), d_input),
             weights=jnp.einsum(
                 "...dh,...dk->dhk", residuals["previous"], results.get("d_recurrent", results["d_input"])
             ),
@@ -145,7 +143,7 @@ class Recurrent(Operation):
             columns = pad_axis(w.reshape(len(w), gates, hidden), 2, padded, "edge")
             return pad_axis(columns, 0, rows).reshape(rows, gates * padded)
 
-        def parameters(w: RNNWeights) -> jax.Array:
+        def parameters(w: RNNWeights, threshold: jax.Array | None) -> jax.Array:
             dtype = wide(inputs.x.dtype)
             bias, recurrent = (
                 jnp.zeros((gates, hidden), dtype) if b is None else b.astype(dtype).reshape(gates, hidden)
@@ -153,14 +151,16 @@ class Recurrent(Operation):
             )
             if not CELLS[self.cell].split_gradient:
                 return bias + recurrent
-            threshold = [] if inputs.threshold is None else [inputs.threshold[None]]
-            return jnp.concatenate([bias[:2] + recurrent[:2], bias[2:], recurrent[2:], *threshold])
+            own = [] if threshold is None else [threshold[None]]
+            return jnp.concatenate([bias[:2] + recurrent[:2], bias[2:], recurrent[2:], *own])
 
         return _Packed(
             x=pad_axis(inputs.x, -1, aligned),
             kernel=jnp.concatenate([matrix(w.kernel, aligned) for w in inputs.weights], axis=1),
             weights=jnp.stack([matrix(w.recurrent_kernel, padded) for w in inputs.weights]),
-            parameters=pad_axis(jnp.stack([parameters(w) for w in inputs.weights]), -1, padded, "edge"),
+            parameters=pad_axis(
+                jnp.stack(list(map(parameters, inputs.weights, inputs.thresholds))), -1, padded, "edge"
+            ),
             initial=_pack_states(inputs.states, padded),
         )
 

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxgrad._ffi.operation import Implementation
 from jaxgrad.ops.checks import Checks
-from jaxgrad.ops.dropout import active_rate, dropout
 from jaxgrad.ops.rnn_layer import run_layer
+from jaxgrad.ops.rnn_stack import run_stack
 from jaxgrad.reference.rnn import Spiking
 from jaxgrad.types import EGRUOutput, EGRUState, LSTMState, RNNWeights
 
@@ -141,7 +141,7 @@ def egru(
         reverse=reverse,
         zoneout_mask=zoneout_mask,
         implementation=implementation,
-        threshold=check.array("threshold", threshold),
+        thresholds=[check.array("threshold", threshold)],
         spiking=spiking,
     )
     return EGRUOutput(*outputs), final
@@ -180,31 +180,12 @@ def stacked(
     name, options = _unwrap(check, cell)
     given = {"lengths": lengths, "resets": resets, "implementation": implementation}
     options |= {option: value for option, value in given.items() if value is not None}
-    if isinstance(layers, RNNWeights) or not isinstance(layers, Sequence) or not layers:
-        raise check.error(
-            "layers", "a non-empty list of RNNWeights or of pairs of them", type(layers).__name__, TypeError
-        )
-    is_list = isinstance(states, list | tuple) and not isinstance(states, LSTMState)
-    if states is not None and (not is_list or len(states) != len(layers)):
-        got = f"{len(states)} of them" if is_list else type(states).__name__
-        raise check.error("states", f"a list with an entry for each of the {len(layers)} layers", got)
-    rate, key = active_rate(check, "dropout_rate", dropout_rate, key, applies=len(layers) > 1)
 
-    y: Any = x
-    finals = []
-    for i, (layer, state) in enumerate(zip(layers, states or [None] * len(layers), strict=True)):
-        if i > 0 and key is not None:
-            y = dropout(y, rate, jax.random.fold_in(key, i), implementation=options.get("implementation"))
-        if isinstance(layer, RNNWeights):
-            (y,), (final,) = run_layer(name, y, [layer], [state], **options)
-        else:
-            pair = _pair(check, f"layers[{i}]", layer)
-            (y,), final = run_layer(
-                name, y, pair, (None, None) if state is None else _pair(check, f"states[{i}]", state), **options
-            )
-            final = _mirror(final, layer if state is None else state)
-        finals.append(final)
-    return y, _mirror(finals, layers if states is None else states)
+    def run(_: int, *arguments: Any) -> Any:
+        return run_layer(name, *arguments, **options)
+
+    outputs, finals = run_stack(check, run, x, layers, states, dropout_rate, key, options.get("implementation"))
+    return outputs[-1][0], finals
 
 
 def _unwrap(check: Checks, cell: Any) -> tuple[str, dict[str, Any]]:
@@ -220,14 +201,3 @@ def _unwrap(check: Checks, cell: Any) -> tuple[str, dict[str, Any]]:
     for option in options:
         check.choice("cell's option", option, ("lengths", "resets", "reverse", "zoneout_mask", "implementation"))
     return name, options
-
-
-def _pair(check: Checks, name: str, value: Any) -> Sequence[Any]:
-    if type(value) not in (tuple, list) or len(value) != 2:
-        raise check.error(name, "a (forward, backward) pair", type(value).__name__, TypeError)
-    return value
-
-
-def _mirror(items: Sequence[Any], like: Any) -> Any:
-    """A list or a tuple as the caller's is, so that the result can be a `scan` carry."""
-    return list(items) if isinstance(like, list) else tuple(items)

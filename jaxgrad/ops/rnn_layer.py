@@ -31,7 +31,7 @@ def run_layer(
     reverse: bool = False,
     zoneout_mask: Any = None,
     implementation: Implementation = None,
-    threshold: Any = None,
+    thresholds: Sequence[Any] = (None, None),
     spiking: Spiking | None = None,
 ) -> tuple[State, tuple[Any, ...]]:
     """Returns the cell's outputs, with the directions concatenated, and each direction's final state."""
@@ -48,7 +48,7 @@ def run_layer(
         check.array("x", x),
         tuple(_weights_as_arrays(check, weights) for weights in directions),
         tuple(_state_as_arrays(check, cell, state) for state in states),
-        threshold,
+        tuple(thresholds[: len(directions)]),
         Constants(controls, spiking),
     )
 
@@ -81,7 +81,7 @@ def _run_layer(
     x: jax.Array,
     directions: tuple[RNNWeights, ...],
     given: tuple[State | None, ...],
-    threshold: jax.Array | None,
+    thresholds: tuple[jax.Array | None, ...],
     constants: Constants,
 ) -> tuple[State, tuple[Any, ...]]:
     check = Checks(op.name)
@@ -90,14 +90,14 @@ def _run_layer(
     x, directions = jax.tree.map(lambda a: a.astype(dtype), (x, directions))
     widths = [_state_widths(check, op.cell, weights, x.shape[-1]) for weights in directions]
     states = tuple(_initial_state(check, op.cell, *pair, x) for pair in zip(given, widths, strict=True))
-    if threshold is not None:
-        check.real("threshold", threshold)
-        check.shape("threshold", threshold, "(hidden,)", widths[0][:1])
-        threshold = threshold.astype(wide(dtype))
-    spiking = jax.tree.map(lambda value: value.astype(wide(dtype)), constants.spiking)
+    for threshold, width in zip(thresholds, widths, strict=True):
+        if threshold is not None:
+            check.real("threshold", threshold)
+            check.shape("threshold", threshold, "(hidden,)", width[:1])
+    thresholds, spiking = jax.tree.map(lambda a: a.astype(wide(dtype)), (thresholds, constants.spiking))
 
     def run(op: Recurrent, chosen: slice) -> tuple[State, tuple[State, ...]]:
-        inputs = Inputs(x, directions[chosen], states[chosen], threshold)
+        inputs = Inputs(x, directions[chosen], states[chosen], thresholds[chosen])
         controls = _checked_controls(check, constants.controls, x, widths[chosen][0][0])
         if inputs.weights[0].projection is not None and implementation != "reference":
             return projected_lstm(op, implementation, inputs, controls)
@@ -147,7 +147,11 @@ def _initial_state(check: Checks, cell: str, given: State | None, widths: tuple[
 
 
 def _as_given(cell: str, final: State, given: State | None) -> Any:
-    parts = [part.astype(like.dtype) for part, like in zip(final, given or final, strict=True)]
+    return as_state(cell, [part.astype(like.dtype) for part, like in zip(final, given or final, strict=True)])
+
+
+def as_state(cell: str, parts: Sequence[jax.Array]) -> Any:
+    """The state as callers see it: a named tuple, or one array."""
     return _STATE_TYPES[cell](*parts) if cell in _STATE_TYPES else parts[0]
 
 

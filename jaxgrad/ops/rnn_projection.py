@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxgrad._arrays import without_padding
 from jaxgrad._ffi.operation import Implementation, apply
 from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent
-from jaxgrad.reference.rnn import Controls, State, Zoneout, over_time, without_padding
+from jaxgrad.reference.rnn import Controls, State, Zoneout, over_time
 
 
 def projected_lstm(op: Recurrent, implementation: Implementation, inputs: Inputs, controls: Controls) -> Any:
@@ -23,7 +24,7 @@ def projected_lstm(op: Recurrent, implementation: Implementation, inputs: Inputs
     def run(x: jax.Array, h: jax.Array, c: jax.Array, recurrent: jax.Array, controls: Controls) -> Any:
         kernel = jnp.concatenate([weights.kernel, weights.recurrent_kernel])
         plain = weights._replace(kernel=kernel, recurrent_kernel=recurrent, projection=None)
-        wider = Inputs(jnp.concatenate([x, h.astype(dtype)], axis=-1), (plain,), ((jnp.zeros_like(c), c),), None)
+        wider = Inputs(jnp.concatenate([x, h.astype(dtype)], axis=-1), (plain,), ((jnp.zeros_like(c), c),), (None,))
         (m,), ((last, c),) = apply(op, implementation, wider, Constants(controls, None))
         return m, jnp.matmul(last.astype(dtype), projection, preferred_element_type=c.dtype), c
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import live_steps, vary_together, wide
+from jaxgrad._arrays import live_steps, vary_together, wide, without_padding
 from jaxgrad.types import RNNWeights
 
 State = tuple[jax.Array, ...]
@@ -92,10 +92,6 @@ def recur(
     projected = dense(without_padding(x, controls.lengths), weights.kernel, weights.bias)
     outputs, state = over_time(step, projected, state, controls, reverse=reverse)
     return tuple(y.astype(x.dtype) for y in outputs), state
-
-
-def without_padding(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    return x if lengths is None else jnp.where(live_steps(lengths, x.shape[-2])[..., None], x, 0)
 
 
 def over_time(step: Step, x: jax.Array, state: State, controls: Controls, *, reverse: bool) -> tuple[State, State]:

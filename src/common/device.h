@@ -3,6 +3,7 @@
 
 #include <array>
 #include <compare>
+#include <cstdint>
 
 struct CUstream_st;
 
@@ -28,6 +29,10 @@ namespace cuda {
 
 // A negative ordinal means the calling thread's current device.
 Failure device_limits(int ordinal, DeviceLimits& limits);
+
+// Waits for the stream.
+Failure copy_to_host(void* to, const void* from, int64_t bytes, Stream stream);
+Failure fill(void* to, uint8_t byte, int64_t bytes, Stream stream);
 
 }  // namespace cuda
 }  // namespace jaxgrad

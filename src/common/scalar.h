@@ -1,6 +1,7 @@
 // Element types and integer helpers, for host and device alike.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -46,6 +47,24 @@ JAXGRAD_INLINE constexpr T lesser(T a, T b) {
 template <class T>
 JAXGRAD_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
+}
+
+JAXGRAD_INLINE double exponential(double x) { return exp(x); }
+JAXGRAD_INLINE float exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return expf(x);
+#endif
+}
+
+// As XLA divides: integers towards zero, and by zero to −1.
+template <class T>
+JAXGRAD_INLINE T quotient(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    if (b == 0 || b == -1) return b == 0 ? -1 : T(0 - std::make_unsigned_t<T>(a));
+  }
+  return a / b;
 }
 
 // Where x² is under this bound, tanh's closed form cancels, and its series is exact to float32 rounding.

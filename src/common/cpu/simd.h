@@ -33,8 +33,8 @@ struct Simd {
   static JAXGRAD_INLINE V abs(V x) { return V(Mask(x) & ~Mask(-V{})); }
 
   static JAXGRAD_INLINE T sum(V x) {
-    if constexpr (kCount == 2) {
-      return x[0] + x[1];
+    if constexpr (kCount == 1) {
+      return x[0];
     } else {
       using Halves = Simd<T, kBytes / 2>;
       const T* lanes = reinterpret_cast<const T*>(&x);

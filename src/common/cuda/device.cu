@@ -53,6 +53,15 @@ Failure allow(const void* kernel, const Grid& grid) {
   return failure_of(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
 }
 
+Failure copy_to_host(void* to, const void* from, int64_t bytes, Stream stream) {
+  JAXGRAD_TRY(failure_of(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream)));
+  return failure_of(cudaStreamSynchronize(stream));
+}
+
+Failure fill(void* to, uint8_t byte, int64_t bytes, Stream stream) {
+  return failure_of(cudaMemsetAsync(to, byte, bytes, stream));
+}
+
 Failure device_limits(int ordinal, DeviceLimits& limits) {
   static std::mutex mutex;
   static std::map<int, DeviceLimits> known;

@@ -46,6 +46,11 @@ JAXGRAD_ELEMENTWISE(>)
 JAXGRAD_ELEMENTWISE(==)
 #undef JAXGRAD_ELEMENTWISE
 
+template <class T, int N>
+JAXGRAD_INLINE Pack<T, N> select(Pack<bool, N> mask, Pack<T, N> a, Pack<T, N> b) {
+  return generate<N>([&](int i) { return mask[i] ? a[i] : b[i]; });
+}
+
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -104,9 +109,21 @@ __device__ __forceinline__ Stored<T, N> narrow(const Pack<Wide<T>, N>& x) {
   }
 }
 
+// CUDA's own vector types, which the compiler does not split into narrower accesses.
+template <int kBytes>
+using Access =
+    std::conditional_t<kBytes >= 16, Pack<uint4, kBytes / 16 + (kBytes < 16)>,
+                       std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
 template <int N, class T>
 __device__ __forceinline__ Stored<T, N> load_stored(const T* from) {
-  return *reinterpret_cast<const Stored<T, N>*>(from);
+  const auto x = *reinterpret_cast<const Access<sizeof(T) * N>*>(from);
+  return bit_cast<Stored<T, N>>(x);
+}
+
+template <int N, class T>
+__device__ __forceinline__ void store_stored(T* to, const Stored<T, N>& x) {
+  *reinterpret_cast<Access<sizeof(T) * N>*>(to) = bit_cast<Access<sizeof(T) * N>>(x);
 }
 
 template <int N, class T>
@@ -116,7 +133,7 @@ __device__ __forceinline__ Pack<Wide<T>, N> load(const T* from) {
 
 template <int N, class T>
 __device__ __forceinline__ void store(T* to, const Pack<Wide<T>, N>& x) {
-  *reinterpret_cast<Stored<T, N>*>(to) = narrow<T, N>(x);
+  store_stored<N>(to, narrow<T, N>(x));
 }
 
 }  // namespace jaxgrad::cuda

@@ -111,6 +111,15 @@ JAXGRAD_PTX Words<4> load_matrices(uint32_t row) {
   return m;
 }
 
+JAXGRAD_PTX Words<4> load_transposed_matrices(uint32_t row) {
+  Words<4> m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
 JAXGRAD_PTX void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // 16 bytes from L2, past L1, into shared memory.

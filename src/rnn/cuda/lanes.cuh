@@ -27,9 +27,7 @@ struct Lanes {
     jaxgrad::cuda::store<kCount>(to, x);
   }
 
-  static __device__ V where(Mask mask, V a, V b) {
-    return generate<kCount>([&](int i) { return mask[i] ? a[i] : b[i]; });
-  }
+  static __device__ V where(Mask mask, V a, V b) { return select(mask, a, b); }
   static __device__ V abs(V x) {
     return generate<kCount>([&](int i) { return fabs(x[i]); });
   }

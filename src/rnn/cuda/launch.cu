@@ -18,7 +18,7 @@ Failure Launcher<Cell, T, kBackward>::persistent(const Arguments<T, kBackward>& 
                              : persistent_sweep<Units, std::conditional_t<kBackward, OwnOperand, Broadcast>>;
     const int64_t teams = a.shape.layers() * plan.teams_a_layer;
     for (int64_t first = 0; first < teams; first += plan.teams_a_launch) {
-      if (grid) JAXGRAD_TRY(failure_of(cudaMemsetAsync(scratch, Mailbox::kEmpty & 0xff, plan.mailbox_bytes(), stream)));
+      if (grid) JAXGRAD_TRY(fill(scratch, Mailbox::kEmpty & 0xff, plan.mailbox_bytes(), stream));
       const int64_t blocks = lesser(plan.teams_a_launch, teams - first) * plan.blocks;
       JAXGRAD_TRY(launch(kernel, {blocks, kThreads, plan.shared_bytes, plan.cluster, grid}, stream, a, plan, first,
                          precise, scratch));

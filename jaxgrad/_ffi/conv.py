@@ -1,0 +1,142 @@
+"""The convolutions as kernels. `src/conv/arguments.h` has the layouts."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxgrad._arrays import wide
+from jaxgrad._ffi.batching import Kernel
+from jaxgrad._ffi.dropout import NOISE, local_noise, noise_operands
+from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu
+from jaxgrad._ffi.operation import Operation, explicit_spec
+from jaxgrad.reference.conv import Geometry, convolve
+from jaxgrad.reference.dropout import Noise, strides_of
+
+_CHUNK, _MOST_BANDED_TAPS, _MOST_SHARED_TAPS, _LONG_FILTER_BLOCKS = 128, 33, 2047, 128
+_ROWS = (None, "heads")
+
+
+class Constants(NamedTuple):
+    bounds: jax.Array | None
+    noise: Noise | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Operation):
+    """Its inputs are `(x, weights)`."""
+
+    geometry: Geometry
+
+    @property
+    def name(self) -> str:
+        return "dynamic_conv" if len(self.geometry.mask_shape) > 2 else "lightweight_conv"
+
+    @property
+    def _dynamic(self) -> bool:
+        """Renormalising gives a lightweight filter too a form for each step."""
+        return len(self.geometry.mask_shape) > 2 or self.geometry.renormalize
+
+    def reference(self, inputs: Any, constants: Constants) -> jax.Array:
+        return convolve(inputs[0], inputs[1], constants.bounds, constants.noise, self.geometry)
+
+    def forward(self, inputs: Any, constants: Constants, *, save: bool) -> tuple[jax.Array, None]:
+        y = self._call(inputs, constants, None)["y"]
+        return y.reshape(*y.shape[:-2], inputs[0].shape[-1]), None
+
+    def backward(self, inputs: Any, constants: Constants, residuals: None, cotangents: jax.Array) -> Any:
+        x, weights = inputs
+        results = self._call(inputs, constants, cotangents)
+        d_weights = results["d_weights"]
+        if weights.ndim == 2:
+            d_weights = d_weights.sum(range(d_weights.ndim - 2), dtype=wide(x.dtype)).astype(x.dtype)
+        return results["d_x"].reshape(x.shape), d_weights
+
+    def output_specs(self, inputs: Any, constants: Constants) -> PartitionSpec:
+        *batch, time, channels = explicit_spec(inputs[0])
+        return PartitionSpec(*batch, time if inputs[0].shape[-2] == self.geometry.steps else None, channels)
+
+    def _mask_strides(self, rank: int) -> tuple[int, ...]:
+        """Along the axes of dynamic weights of this rank."""
+        shape = self.geometry.mask_shape
+        return strides_of((1,) * (rank - len(shape)) + shape)
+
+    def _call(self, inputs: Any, constants: Constants, d_y: jax.Array | None) -> Arrays:
+        x, weights = inputs
+        batch, (heads, taps) = x.shape[:-2], weights.shape[-2:]
+        *batch_strides, step_stride, _, _ = self._mask_strides(x.ndim + 1)
+
+        def by_head(rows: jax.Array) -> jax.Array:
+            return rows.reshape(*rows.shape[:-1], heads, x.shape[-1] // heads)
+
+        kernel = Kernel(
+            functools.partial(self._run, step_stride),
+            shared=NOISE if self._dynamic else NOISE | {"weights"},
+            divisible=dict.fromkeys(("x", "y", "d_x", "d_y", "d_weights"), _ROWS)
+            | {"weights": _ROWS[not self._dynamic :]},
+            wants_origins=True,
+            batch_rank=len(batch),
+        )
+        return kernel(
+            x=by_head(x),
+            weights=jnp.broadcast_to(weights, (*batch, self.geometry.steps, heads, taps)) if self._dynamic else weights,
+            bounds=constants.bounds,
+            d_y=None if d_y is None else by_head(d_y),
+            **noise_operands(constants.noise, batch, batch_strides),
+        )
+
+    def _run(self, mask_stride: int, arrays: Arrays) -> Arrays:
+        x, weights, backward = arrays["x"], arrays["weights"], "d_y" in arrays
+        *items, inputs, heads, depth = x.shape
+        steps, taps, channels = self.geometry.steps, weights.shape[-1], heads * depth
+        chunks = -(-max(inputs, steps) // _CHUNK)
+
+        def own(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, x.dtype)
+
+        def widened(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, wide(x.dtype))
+
+        operands = {"x": x.reshape(*items, inputs, channels), "weights": weights, "bounds": arrays.get("bounds")}
+        operands |= local_noise(arrays, heads=taps)
+        results = {"y": own(*items, steps, channels)}
+        if backward:
+            operands["d_y"] = arrays["d_y"].reshape(*items, steps, channels)
+            d_weights = own(*weights.shape) if self._dynamic else widened(*items, chunks, heads, taps)
+            results = {"d_x": own(*items, inputs, channels), "d_weights": d_weights}
+        d_filters = widened(*weights.shape) if self._dynamic else widened(*items, chunks, taps, channels)
+        scratch = {
+            "filters": widened(*weights.shape) if self._dynamic else widened(items[0], taps, channels),
+            "d_filters": d_filters if backward else None,
+            "rows": widened(_LONG_FILTER_BLOCKS, 2, taps | 1) if taps > _MOST_SHARED_TAPS else None,
+        }
+        sizes = {
+            "steps": steps,
+            "heads": heads,
+            "taps": taps,
+            "padding": self.geometry.padding,
+            "mask_stride": mask_stride,
+        }
+
+        def run(invoker: Any, banded: bool) -> Arrays:
+            outputs = invoker(
+                "conv",
+                operands,
+                results if banded else {**results, **scratch},
+                dynamic=self._dynamic,
+                softmax=self.geometry.softmax,
+                renormalize=self.geometry.renormalize,
+                backward=backward,
+                banded=banded,
+                **{name: np.int64(size) for name, size in sizes.items()},
+            )
+            if backward:
+                return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": outputs["d_weights"]}
+            return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
+
+        is_banded = x.dtype.itemsize == 2 and taps <= _MOST_BANDED_TAPS and depth % 16 == 0
+        return jax.lax.platform_dependent(cpu=lambda: run(invoke_on_cpu, False), cuda=lambda: run(invoke, is_banded))

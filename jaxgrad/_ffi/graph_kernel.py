@@ -1,0 +1,141 @@
+"""Calls the graph kernel: a term on each edge, put out as it is or reduced into nodes. See `src/graph/arguments.h`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._arrays import wide
+from jaxgrad._ffi.batching import Kernel
+from jaxgrad._ffi.dropout import NOISE, local_noise, merge_axes
+from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu
+from jaxgrad.graph import Graph
+from jaxgrad.reference.dropout import strides_of
+
+ROLES = ("sender", "receiver", "edge")
+OPS = ("copy", "add", "sub", "mul", "div")
+KINDS = ("message", "left_gradient", "right_gradient", "softmax", "softmax_gradient", "attention", "attention_gradient")
+REDUCERS = ("sum", "mean", "max", "min")
+
+_OPERANDS = ("a", "b", "g", "p", "q")
+_TOPOLOGY = ("senders", "receivers", "offsets", "neighbours", "ids")
+_HEAD_STATS = 4
+# The most values that a reducer's state has for one feature.
+_STATE_SIZES = {"max": 2, "min": 2, "softmax": 2, "attention": 5, "attention_gradient": 3}
+
+Operand = tuple[jax.Array, str]  # the rows, and whose they are
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphCall:
+    """
+    Attributes:
+        to: whose rows the results have.
+        summed: the feature axes that a result on the edges is summed over, and keeps with size 1.
+        widen: give `out` in at least float32.
+        save: also give `extra`, and for attention `head_stats`.
+        mask_stride: between edges, in attention's dropout mask.
+    """
+
+    kind: str
+    to: str
+    op: str = "copy"
+    reduce: str = "sum"
+    summed: tuple[int, ...] = ()
+    negate: bool = False
+    widen: bool = False
+    save: bool = False
+    mask_stride: int = 0
+
+    def __call__(self, graph: Graph, operands: Mapping[str, Operand], **constants: jax.Array) -> Arrays:
+        """The operands have one rank, and their feature axes broadcast."""
+        rows = {name: x for name, (x, _) in operands.items()}
+        roles = tuple(ROLES.index(operands[name][1]) if name in operands else 0 for name in _OPERANDS)
+        # Devices may split an axis that nothing is broadcast along or summed over.
+        axes = zip(*(x.shape[1:] for x in rows.values()), strict=True)
+        names = [f"feature{i}" if min(sizes) > 1 and i not in self.summed else None for i, sizes in enumerate(axes)]
+        divisible = (None, *names[: 1 if self._attends else None])
+        index = {} if self.to == "edge" else (graph.by_sender if self.to == "sender" else graph.by_receiver)._asdict()
+        nodes = graph.num_senders, graph.num_receivers
+        kernel = Kernel(
+            lambda arrays: self._run(arrays, roles, *nodes),
+            shared=frozenset({*_TOPOLOGY, *NOISE, "slope"}),
+            divisible=dict.fromkeys((*_OPERANDS, "out", "extra", "head_stats"), divisible),
+            wants_origins=True,
+        )
+        return kernel(senders=graph.senders, receivers=graph.receivers, **index, **rows, **constants)
+
+    @property
+    def _attends(self) -> bool:
+        return self.kind.startswith("attention")
+
+    def _layout(self, shapes: Mapping[str, tuple[int, ...]], features: tuple[int, ...]) -> dict[str, Any]:
+        """The feature axes, merged where possible and with the summed ones last, and each operand's strides."""
+        strides = [strides_of(shapes.get(name, (1,) * len(features))) for name in _OPERANDS]
+        if self._attends:
+            strides[3] = (strides[3][0], 0)  # p's last axis is not a feature
+            return {"sizes": features, "strides": np.ravel(strides), "summed_axes": 0, "innermost": 1}
+
+        def merged(axes: list[int]) -> np.ndarray:
+            return merge_axes([features[i] for i in axes], *([each[i] for i in axes] for each in strides))
+
+        real = [i for i, size in enumerate(features) if size > 1]
+        kept, summed = [i for i in real if i not in self.summed], [i for i in real if i in self.summed]
+        table = np.concatenate([merged(axes) for axes in (kept, summed) if axes] or [merged([])], axis=1)
+        summed_axes = merged(summed).shape[1] if summed else 0
+        innermost = table.shape[1] - 1 - (summed_axes if kept and real[-1] == kept[-1] else 0)
+        return {"sizes": table[0], "strides": table[1:].ravel(), "summed_axes": summed_axes, "innermost": innermost}
+
+    def _run(self, arrays: Arrays, roles: tuple[int, ...], senders: int, receivers: int) -> Arrays:
+        rows = {name: arrays[name] for name in _OPERANDS if name in arrays}
+        first = next(iter(rows.values()))
+        items, edges = first.shape[:2], arrays["senders"].shape[1]
+        count = {"sender": senders, "receiver": receivers, "edge": edges}[self.to]
+        shapes = {name: x.shape[3:] for name, x in rows.items()}
+        features = shapes["a" if "a" in shapes else "g"] if self._attends else np.broadcast_shapes(*shapes.values())
+        kept = tuple(1 if i in self.summed else size for i, size in enumerate(features))
+
+        def flat(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*items, count, math.prod(shape)), dtype)
+
+        outputs = {"out": kept, "extra": kept, "head_stats": (*kept[:1], _HEAD_STATS)}
+        results = {
+            "out": flat(kept, wide(first.dtype) if self.widen else first.dtype),
+            "extra": flat(kept, wide(first.dtype)) if self.save else None,
+            "head_stats": flat(outputs["head_stats"], wide(first.dtype)) if self.save and self._attends else None,
+        }
+        operands = {name: arrays.get(name) for name in (*_TOPOLOGY, *_OPERANDS, "slope")}
+        operands |= {name: x.reshape(*x.shape[:3], math.prod(shapes[name])) for name, x in rows.items()}
+        operands |= local_noise(arrays, feature0=1)
+
+        # Chunks of a few mean degrees keep the hubs' scratch under the size of the result.
+        chunk = min(max(1 << (4 * edges // max(count, 1)).bit_length(), 128), 2048)
+        state_size = _STATE_SIZES.get(self.kind, _STATE_SIZES.get(self.reduce, 1)) * wide(first.dtype).itemsize
+        scratch = math.prod(items) * -(-edges // chunk) * math.prod(features) * state_size
+        numbers = self._layout(shapes, features) | {
+            "kind": KINDS.index(self.kind),
+            "op": OPS.index(self.op),
+            "reduce": REDUCERS.index(self.reduce),
+            "roles": roles,
+            "senders": senders,
+            "receivers": receivers,
+            "mask_stride": self.mask_stride,
+            "chunk": chunk,
+        }
+        attributes = {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()}
+        attributes |= {"on_edges": self.to == "edge", "by_sender": self.to == "sender", "negate": self.negate}
+
+        def run(invoker: Any, **scratch: jax.ShapeDtypeStruct) -> Arrays:
+            flattened = invoker("graph", operands, results | scratch, **attributes)
+            return {
+                name: flattened[name].reshape(*items, count, *shape)
+                for name, shape in outputs.items()
+                if name in flattened
+            }
+
+        hubs = {} if self.to == "edge" else {"scratch": jax.ShapeDtypeStruct((scratch,), jnp.uint8)}
+        return jax.lax.platform_dependent(cpu=lambda: run(invoke_on_cpu), cuda=lambda: run(invoke, **hubs))

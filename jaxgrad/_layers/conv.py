@@ -1,0 +1,105 @@
+"""The convolution layers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._arrays import without_padding
+from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
+from jaxgrad.ops.conv import Padding, dynamic_conv, left_padding, lightweight_conv
+from jaxgrad.types import ConvState
+
+
+@dataclasses.dataclass(frozen=True)
+class LightweightConv(Design):
+    features: int
+    kernel_size: int
+    num_heads: int = 1
+    _: dataclasses.KW_ONLY
+    padding: Padding = "causal"
+    softmax: bool = True
+    renormalize: bool = False
+    dropout_rate: float = 0.0
+    use_bias: bool = False
+    kernel_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
+    bias_init: Initializer = initializer(jax.nn.initializers.zeros)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        left_padding(self.check, self.padding, self.kernel_size)
+        if self.features % self.num_heads:
+            raise self.check.error("num_heads", f"to divide the {self.features} features", self.num_heads)
+
+    def parameters(self) -> Params:
+        bias = {"bias": Parameter(self.bias_init, (self.features,))} if self.use_bias else {}
+        return {"kernel": Parameter(self.kernel_init, self._kernel_shape), **bias}
+
+    @property
+    def _kernel_shape(self) -> tuple[int, int]:
+        return self.num_heads, self.kernel_size
+
+    def _convolve(self, params: Params, x: jax.Array, query: Any, **options: Any) -> jax.Array:
+        if query is not None:
+            raise self.check.error("query", "None, since its filters are fixed", f"shape {query.shape}")
+        return lightweight_conv(x, params["kernel"], **options)
+
+    def __call__(
+        self, params: Params, x: Any, query: Any, lengths: Any, key: jax.Array | None, state: ConvState | None = None
+    ) -> jax.Array:
+        params, x, query = self.cast(params, x, query)
+        self.check.rank("x", x, 2, "(..., time, features)")
+        self.check.shape("x", x, "(..., time, features)", (*x.shape[:-1], self.features))
+        lengths = self.check.lengths("lengths", lengths)
+        y = self._convolve(
+            params,
+            x,
+            query,
+            padding=self.padding,
+            softmax=self.softmax,
+            renormalize=self.renormalize,
+            lengths=lengths,
+            dropout_rate=0.0 if key is None else self.dropout_rate,
+            key=key,
+            implementation=self.implementation,
+            **({} if state is None else state._asdict()),
+        )
+        return without_padding(y + jnp.broadcast_to(params["bias"], y.shape), lengths) if self.use_bias else y
+
+    def zero_state(self, batch_shape: Sequence[int], dtype: Any = None) -> ConvState:
+        if left_padding(self.check, self.padding, self.kernel_size) != self.kernel_size - 1:
+            raise self.check.error("decoding", "causal padding", repr(self.padding))
+        history = jnp.zeros(
+            (*batch_shape, self.kernel_size - 1, self.features), dtype or self.dtype or self.param_dtype
+        )
+        return ConvState(history, jnp.zeros(batch_shape, jnp.int32))
+
+    def next_state(self, state: ConvState, x: Any, lengths: Any) -> ConvState:
+        """Keeps each sequence's last real inputs."""
+        *batch, steps, _ = x.shape
+        past = self.kernel_size - 1
+        history = jnp.broadcast_to(state.history, (*batch, past, self.features))
+        rows = jnp.concatenate([history, x.astype(history.dtype)], axis=-2)
+        taken = jnp.broadcast_to(
+            steps if lengths is None else self.check.lengths("lengths", lengths).clip(0, steps), batch
+        )
+        history = jnp.take_along_axis(rows, (taken[..., None] + jnp.arange(past))[..., None], axis=-2)
+        return ConvState(history, jnp.minimum(state.history_lengths + taken, past).astype(jnp.int32))
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicConv(LightweightConv):
+    _: dataclasses.KW_ONLY
+    query_features: int | None = None
+
+    @property
+    def _kernel_shape(self) -> tuple[int, int]:
+        return self.query_features or self.features, self.num_heads * self.kernel_size
+
+    def _convolve(self, params: Params, x: jax.Array, query: Any, **options: Any) -> jax.Array:
+        query = x if query is None else query
+        self.check.shape("query", query, "(..., time, query_features)", (*x.shape[:-1], self._kernel_shape[0]))
+        weights = without_padding(query, options["lengths"]) @ params["kernel"]
+        return dynamic_conv(x, weights.reshape(*x.shape[:-1], self.num_heads, self.kernel_size), **options)

@@ -1,0 +1,239 @@
+"""The recurrent layers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxgrad._arrays import wide
+from jaxgrad._ffi.rnn_sweeps import CELLS
+from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
+from jaxgrad.ops.dropout import dropout
+from jaxgrad.ops.rnn_layer import as_state, run_layer
+from jaxgrad.ops.rnn_stack import run_stack
+from jaxgrad.reference.rnn import Spiking
+from jaxgrad.types import EGRUOutput, RNNWeights
+
+_DIRECTIONS = ("forward", "backward")
+
+
+def _near_three_tenths(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, shape, minval=0.2, maxval=0.4).astype(dtype)
+
+
+def _orthogonal(key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
+    """Each gate's square block on its own, and in float32, since QR has no 16-bit form."""
+    rows, columns = shape
+    blocks = columns // rows if columns % rows == 0 else 1
+    init = jax.nn.initializers.orthogonal()
+    return jnp.concatenate(
+        [init(k, (rows, columns // blocks), jnp.float32) for k in jax.random.split(key, blocks)], 1
+    ).astype(dtype)
+
+
+def reflect_into_unit_interval(x: jax.Array) -> jax.Array:
+    """The identity on [0, 1], and mirrored at both ends, so that its slope is never 0."""
+    offset = x - 2 * jnp.round(x / 2)
+    return jnp.where((offset < 0) & (offset > -1), -offset, jnp.where(offset < 0, offset + 2, offset))
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(Design):
+    in_features: int
+    hidden_features: int
+    _: dataclasses.KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    use_bias: bool = True
+    dropout_rate: float = 0.0
+    zoneout_rate: float = 0.0
+    recurrent_dropout_rate: float = 0.0
+    kernel_init: Initializer = initializer(jax.nn.initializers.lecun_normal())
+    recurrent_kernel_init: Initializer = initializer(_orthogonal)
+    bias_init: Initializer = initializer(jax.nn.initializers.zeros)
+
+    cell: ClassVar[str]
+
+    @property
+    def kind(self) -> str:
+        return self.cell
+
+    @property
+    def output_width(self) -> int:
+        """Of one direction."""
+        return self.hidden_features
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        return _DIRECTIONS[: 1 + self.bidirectional]
+
+    @property
+    def is_stochastic(self) -> bool:
+        return (
+            (self.dropout_rate > 0 and self.num_layers > 1) or self.zoneout_rate > 0 or self.recurrent_dropout_rate > 0
+        )
+
+    def parameters(self) -> Params:
+        inputs = [self.in_features] + [self.output_width * len(self.directions)] * (self.num_layers - 1)
+        return {"layers": [{name: self._direction(size) for name in self.directions} for size in inputs]}
+
+    def _direction(self, inputs: int) -> Params:
+        width = CELLS[self.kind].gates * self.hidden_features
+        biases = dict.fromkeys(("bias", "recurrent_bias") * self.use_bias, Parameter(self.bias_init, (width,)))
+        return {
+            "kernel": Parameter(self.kernel_init, (inputs, width)),
+            "recurrent_kernel": Parameter(self.recurrent_kernel_init, (self.output_width, width)),
+            **biases,
+        }
+
+    @classmethod
+    def from_weights(cls, layers: Any, threshold: Any = None, **options: Any) -> tuple[Self, Params]:
+        """The design that fits the result of `jaxgrad.convert`, and that result as its parameters."""
+        pairs = [
+            [layer] if isinstance(layer, RNNWeights) else layer
+            for layer in ([layers] if isinstance(layers, RNNWeights) else layers)
+        ]
+        every = [weights for pair in pairs for weights in pair]
+        if not every or not all(isinstance(weights, RNNWeights) for weights in every):
+            raise TypeError(f"{cls.__name__}.from_weights: needs an RNNWeights, or a list of them or of pairs of them")
+        first = every[0]
+        sizes: dict[str, Any] = {"num_layers": len(pairs), "bidirectional": len(pairs[0]) == 2}
+        sizes["use_bias"] = any(w.bias is not None or w.recurrent_bias is not None for w in every)
+        if first.projection is not None:
+            sizes["projected_features"] = first.projection.shape[1]
+        hidden = len(first.recurrent_kernel if first.projection is None else first.projection)
+        design = cls(len(first.kernel), hidden, **sizes, **options)
+
+        def fill(weights: RNNWeights) -> Params:
+            zeros = jnp.zeros(weights.kernel.shape[1]) if design.use_bias else None
+            given = {name: w for name, w in (weights._asdict() | {"threshold": threshold}).items() if w is not None}
+            return {name: w for name, w in ({"bias": zeros, "recurrent_bias": zeros} | given).items() if w is not None}
+
+        params = {"layers": [dict(zip(_DIRECTIONS, map(fill, pair), strict=False)) for pair in pairs]}
+        wanted, got = (
+            {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
+            for tree in (design.parameters(), params)
+        )
+        for path in sorted(wanted.keys() | got.keys()):
+            if wanted.get(path) != got.get(path):
+                raise ValueError(
+                    f"{cls.__name__}.from_weights: {path} needs shape {wanted.get(path)}, got {got.get(path)}"
+                )
+        return design, jax.tree.map(lambda w: jnp.asarray(w, design.param_dtype), params)
+
+    def zero_state(self, batch_shape: Sequence[int]) -> list[Any]:
+        widths = [self.output_width] + [self.hidden_features] * (CELLS[self.kind].states - 1)
+
+        def one() -> Any:
+            return as_state(
+                self.kind, [jnp.zeros((*batch_shape, width), wide(self.dtype or self.param_dtype)) for width in widths]
+            )
+
+        return [(one(), one()) if self.bidirectional else one() for _ in range(self.num_layers)]
+
+    def __call__(
+        self, params: Params, x: Any, state: Any, key: jax.Array | None, **controls: Any
+    ) -> tuple[list[Any], Any]:
+        """Each layer's outputs, and the final states."""
+        given = [[layer[name] for name in self.directions] for layer in params["layers"]]
+        x, weights = self.cast(x, [[RNNWeights(*map(own.get, RNNWeights._fields)) for own in layer] for layer in given])
+        keys = [None] * 3 if key is None else jax.random.split(key, 3)
+
+        def run(i: int, x: jax.Array, directions: Sequence[RNNWeights], states: Sequence[Any]) -> Any:
+            if key is not None and self.recurrent_dropout_rate > 0:
+                directions = [self._drop_connections(w, keys[1], 2 * i + d) for d, w in enumerate(directions)]
+            options = self._own_options(given[i]) | {"zoneout_mask": self._zoneout_mask(x, keys[2], i)}
+            return run_layer(
+                self.kind, x, directions, states, implementation=self.implementation, **options, **controls
+            )
+
+        layers = [tuple(layer) if self.bidirectional else layer[0] for layer in weights]
+        rate = 0.0 if key is None else self.dropout_rate
+        return run_stack(self.check, run, x, layers, state, rate, keys[0], self.implementation)
+
+    def _own_options(self, directions: list[Params]) -> dict[str, Any]:
+        return {}
+
+    def _drop_connections(self, weights: RNNWeights, key: Any, index: int) -> RNNWeights:
+        key = jax.random.fold_in(key, index)
+        dropped = dropout(
+            weights.recurrent_kernel, self.recurrent_dropout_rate, key, implementation=self.implementation
+        )
+        return weights._replace(recurrent_kernel=dropped)
+
+    def _zoneout_mask(self, x: jax.Array, key: Any, index: int) -> Any:
+        if self.zoneout_rate == 0:
+            return None
+        if key is None:
+            return 1 - self.zoneout_rate
+        return jax.random.bernoulli(
+            jax.random.fold_in(key, index), 1 - self.zoneout_rate, (*x.shape[:-1], self.output_width)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTM(Recurrent):
+    _: dataclasses.KW_ONLY
+    projected_features: int | None = None
+    projection_init: Initializer = initializer(jax.nn.initializers.lecun_normal())
+
+    cell = "lstm"
+
+    @property
+    def output_width(self) -> int:
+        return self.projected_features or self.hidden_features
+
+    def _direction(self, inputs: int) -> Params:
+        projection = Parameter(self.projection_init, (self.hidden_features, self.output_width))
+        return super()._direction(inputs) | ({"projection": projection} if self.projected_features else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class GRU(Recurrent):
+    cell = "gru"
+
+
+@dataclasses.dataclass(frozen=True)
+class RNN(Recurrent):
+    _: dataclasses.KW_ONLY
+    activation: Literal["tanh", "relu"] = "tanh"
+
+    @property
+    def kind(self) -> str:
+        self.check.choice("activation", self.activation, ("tanh", "relu"))
+        return self.activation
+
+
+@dataclasses.dataclass(frozen=True)
+class EGRU(Recurrent):
+    _: dataclasses.KW_ONLY
+    dampening: float = 0.7
+    support: float = 1.0
+    trace_decay: float = 0.9
+    threshold_init: Initializer = initializer(_near_three_tenths)
+
+    cell = "egru"
+
+    def _direction(self, inputs: int) -> Params:
+        return super()._direction(inputs) | {"threshold": Parameter(self.threshold_init, (self.hidden_features,))}
+
+    def _own_options(self, directions: list[Params]) -> dict[str, Any]:
+        scalars: Any = (self.dampening, self.support, self.trace_decay)
+        return {
+            "thresholds": [reflect_into_unit_interval(own["threshold"]) for own in directions],
+            "spiking": Spiking(*scalars),
+        }
+
+    def all_outputs(
+        self, params: Params, x: Any, state: Any, key: jax.Array | None, **controls: Any
+    ) -> tuple[list[EGRUOutput], Any]:
+        outputs, state = self(params, x, state, key, **controls)
+        return [EGRUOutput(*layer) for layer in outputs], state
+
+    def thresholds(self, params: Params) -> list[jax.Array]:
+        return [
+            jnp.concatenate(self._own_options([layer[name] for name in self.directions])["thresholds"])
+            for layer in params["layers"]
+        ]

@@ -1,0 +1,193 @@
+"""`Graph`: a list of edges, with the two indexes that the kernels walk."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxgrad._ffi.graph_check import describe_report, find_bad_index, raise_at_run_time
+from jaxgrad._ffi.operation import with_automatic_axes
+from jaxgrad.ops.checks import Checks
+
+_LARGEST = 2**31 - 2
+_CHECK = Checks("Graph.from_edges")
+
+
+class Index(NamedTuple):
+    """The edges in order of one end, and within that in the caller's order. Masked edges follow the last offset."""
+
+    offsets: jax.Array  # [nodes + 1]
+    neighbours: jax.Array  # [edges]: the node at the other end
+    ids: jax.Array  # [edges]: the place in the caller's order
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """A directed graph, as a pytree. Build it with `Graph.from_edges`, once, and reuse it.
+
+    Attributes:
+        senders: `int32[edges]` in the caller's order, with -1 for a masked edge.
+        receivers: the same for the other end.
+        has_self_loops: whether it came from `with_self_loops`.
+    """
+
+    senders: jax.Array
+    receivers: jax.Array
+    by_sender: Index
+    by_receiver: Index
+    has_self_loops: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @staticmethod
+    def from_edges(
+        senders: ArrayLike, receivers: ArrayLike, num_nodes: int | tuple[int, int], *, mask: ArrayLike | None = None
+    ) -> "Graph":
+        """Builds a graph on the device, eagerly or under `jit`.
+
+        Args:
+            senders: `[edges]` of any integer type, in any order, with duplicates and self loops.
+            receivers: the same for the other end.
+            num_nodes: a count, or `(senders, receivers)` for a bipartite graph.
+            mask: `bool[edges]`. A false edge is padding, and may hold any index.
+
+        Raises:
+            ValueError: for an index out of range. Under `jit` the same message comes as a run-time error.
+        """
+        counts = _node_counts(num_nodes)
+        ends = [_index_array(name, end) for name, end in (("senders", senders), ("receivers", receivers))]
+        if ends[0].ndim != 1 or len(ends[0]) > _LARGEST:
+            raise _CHECK.error("senders", f"shape (edges,), with at most {_LARGEST} of them", ends[0].shape)
+        _CHECK.shape("receivers", ends[1], "(edges,)", ends[0].shape)
+        if (mask := _CHECK.optional("mask", mask)) is not None:
+            _CHECK.boolean("mask", mask)
+            _CHECK.shape("mask", mask, "(edges,)", ends[0].shape)
+
+        words = tuple(map(_as_words, ends))
+        signed = tuple(bool(jnp.issubdtype(end.dtype, jnp.signedinteger)) for end in ends)
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in (*ends, mask))
+        if not is_traced:
+            with jax.ensure_compile_time_eval():
+                if problem := describe_report(np.asarray(find_bad_index(words, mask, counts, signed))):
+                    raise ValueError(f"{_CHECK.op}: {problem}")
+        return _build(words, mask, counts, signed, is_traced)
+
+    @property
+    def num_senders(self) -> int:
+        return self.by_sender.offsets.shape[-1] - 1
+
+    @property
+    def num_receivers(self) -> int:
+        return self.by_receiver.offsets.shape[-1] - 1
+
+    @property
+    def num_edges(self) -> int:
+        """Masked ones included."""
+        return self.senders.shape[-1]
+
+    @property
+    def mask(self) -> jax.Array:
+        return self.senders >= 0
+
+    @property
+    def in_degrees(self) -> jax.Array:
+        return jnp.diff(self.by_receiver.offsets)
+
+    @property
+    def out_degrees(self) -> jax.Array:
+        return jnp.diff(self.by_sender.offsets)
+
+    def with_self_loops(self) -> "Graph":
+        """The graph with exactly one self loop at each node: those it had are masked, and new ones follow its edges.
+
+        It sorts nothing, is remembered outside `jit`, and costs nothing on its own result.
+        """
+        if self.has_self_loops:
+            return self
+        return _add_self_loops(self) if isinstance(self.senders, jax.core.Tracer) else self._looped
+
+    @functools.cached_property
+    def _looped(self) -> "Graph":
+        with jax.ensure_compile_time_eval():
+            return _add_self_loops(self)
+
+
+def _node_counts(num_nodes: Any) -> tuple[int, int]:
+    try:
+        senders, receivers = map(operator.index, num_nodes if isinstance(num_nodes, tuple | list) else [num_nodes] * 2)
+    except (TypeError, ValueError):
+        raise _CHECK.error(
+            "num_nodes", "an integer or a pair of them, known while tracing", num_nodes, TypeError
+        ) from None
+    if not (0 <= senders <= _LARGEST and 0 <= receivers <= _LARGEST):
+        raise _CHECK.error("num_nodes", f"a count from 0 to {_LARGEST}, to fit the int32 index", num_nodes)
+    return senders, receivers
+
+
+def _index_array(name: str, value: Any) -> Any:
+    """Keeps host data in NumPy, since JAX would wrap 64-bit indices around before they were checked."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in (value if isinstance(value, list | tuple) else [value]))
+    array = _CHECK.array(name, value) if on_device else np.asarray(value)
+    if array.size == 0:
+        return array.astype(np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise _CHECK.error(name, "an integer type", array.dtype, TypeError)
+    return array
+
+
+def _as_words(end: Any) -> tuple[Any, Any]:
+    """The low 32 bits of each index, and the high ones if it has any."""
+    return (end, None) if end.dtype.itemsize < 8 else (end.astype(np.uint32), (end >> 32).astype(np.uint32))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: tuple[bool, ...], check: bool) -> Graph:
+    def build(words: Any, mask: jax.Array | None) -> Graph:
+        real = jnp.ones(words[0][0].shape, bool) if mask is None else mask
+        if check:
+            # A graph with a bad index has no edges, and every array of it waits for the error.
+            report = find_bad_index(words, mask, counts, signed)
+            real &= (report[0] == 0) & (raise_at_run_time(report) == 0)
+        senders, receivers = (jnp.where(real, low.astype(jnp.int32), -1) for low, _ in words)
+        return Graph(senders, receivers, _index(senders, receivers, counts[0]), _index(receivers, senders, counts[1]))
+
+    with jax.named_scope("jaxgrad.Graph.from_edges"):
+        return with_automatic_axes(build, PartitionSpec, words, mask)
+
+
+def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
+    # As unsigned, a masked edge sorts last.
+    keys, ids = jax.lax.sort_key_val(own.astype(jnp.uint32), jnp.arange(len(own), dtype=jnp.int32))
+    offsets = jnp.searchsorted(keys, jnp.arange(nodes + 1, dtype=jnp.uint32), method="scan_unrolled")
+    return Index(offsets.astype(jnp.int32), other[ids], ids)
+
+
+@jax.jit
+def _add_self_loops(graph: Graph) -> Graph:
+    edges, loops = graph.num_edges, jnp.arange(min(graph.num_senders, graph.num_receivers), dtype=jnp.int32)
+    if edges + len(loops) > _LARGEST:
+        raise ValueError(f"Graph.with_self_loops: needs at most {_LARGEST} edges, got {edges + len(loops)}")
+    senders, receivers = (
+        jnp.concatenate([jnp.where(graph.senders == graph.receivers, -1, end), loops])
+        for end in (graph.senders, graph.receivers)
+    )
+
+    def insert(index: Index, own: jax.Array, other: jax.Array) -> Index:
+        """Each edge that stays moves past the loops of earlier nodes, and each loop ends its node's run."""
+        node = own[index.ids]
+        kept = jnp.cumulative_sum(node >= 0, dtype=jnp.int32, include_initial=True)
+        offsets = kept[index.offsets] + jnp.arange(len(index.offsets), dtype=jnp.int32).clip(max=len(loops))
+        places = jnp.where(
+            node >= 0, kept[:-1] + node.clip(max=len(loops)), offsets[-1] + jnp.arange(edges) - kept[:-1]
+        )
+        places = jnp.concatenate([places, offsets[loops + 1] - 1])
+        ids = jnp.zeros_like(own).at[places].set(jnp.concatenate([index.ids, edges + loops]), unique_indices=True)
+        return Index(offsets, other[ids], ids)
+
+    by_sender, by_receiver = insert(graph.by_sender, senders, receivers), insert(graph.by_receiver, receivers, senders)
+    return Graph(senders, receivers, by_sender, by_receiver, has_self_loops=True)

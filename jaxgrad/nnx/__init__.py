@@ -1,0 +1,8 @@
+"""The layers as Flax NNX modules. `docs/layers.md` lists their options and parameters."""
+
+from jaxgrad.nnx.base import Dropout
+from jaxgrad.nnx.conv import DynamicConv, LightweightConv
+from jaxgrad.nnx.graph import GATConv, GCNConv, SAGEConv
+from jaxgrad.nnx.recurrent import EGRU, GRU, LSTM, RNN
+
+__all__ = ["EGRU", "GRU", "LSTM", "RNN", "Dropout", "DynamicConv", "GATConv", "GCNConv", "LightweightConv", "SAGEConv"]

@@ -1,0 +1,91 @@
+"""The recurrent layers for NNX."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+from flax import nnx
+
+from jaxgrad._layers import recurrent as designs
+from jaxgrad.nnx.base import Layer, Randomness
+from jaxgrad.types import EGRUOutput
+
+
+class Recurrent(Layer):
+    _design_type: ClassVar[type[designs.Recurrent]]
+
+    def __init__(
+        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, deterministic: bool = False, **options: Any
+    ) -> None:
+        self._set_up(self._design_type(in_features, hidden_features, **options), rngs, deterministic)
+
+    @classmethod
+    def from_weights(
+        cls, *weights: Any, rngs: nnx.Rngs | None = None, deterministic: bool = False, **options: Any
+    ) -> Self:
+        """The layer with weights from `jaxgrad.convert`. An EGRU takes `weights, threshold`."""
+        design, params = cls._design_type.from_weights(*weights, **options)
+        layer = nnx.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0)))
+        layer._set_up(design, rngs, deterministic, params)
+        return layer
+
+    def init_state(self, batch_shape: Sequence[int] = ()) -> list[Any]:
+        """Zeros, for where `None` will not do, such as the carry of a `scan`."""
+        return self.design.zero_state(batch_shape)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        resets: Any = None,
+        deterministic: bool | None = None,
+        rngs: Randomness = None,
+    ) -> tuple[jax.Array, Any]:
+        """From `[..., time, in_features]` to the output and the final states, as `jaxgrad.stacked` does."""
+        outputs, state = self.design(
+            self._params(), x, state, self._key(deterministic, rngs), lengths=lengths, resets=resets
+        )
+        return outputs[-1][0], state
+
+
+class LSTM(Recurrent):
+    """A stack of `jaxgrad.lstm` layers."""
+
+    _design_type = designs.LSTM
+
+
+class GRU(Recurrent):
+    """A stack of `jaxgrad.gru` layers."""
+
+    _design_type = designs.GRU
+
+
+class RNN(Recurrent):
+    """A stack of `jaxgrad.rnn` layers."""
+
+    _design_type = designs.RNN
+
+
+class EGRU(Recurrent):
+    """A stack of `jaxgrad.egru` layers. Calling it gives `y`."""
+
+    _design_type = designs.EGRU
+
+    def all_outputs(
+        self,
+        x: jax.Array,
+        state: Any = None,
+        *,
+        deterministic: bool | None = None,
+        rngs: Randomness = None,
+        **controls: Any,
+    ) -> tuple[list[EGRUOutput], Any]:
+        """As a call, but with all four outputs of every layer, for activity penalties and classifiers."""
+        return self.design.all_outputs(self._params(), x, state, self._key(deterministic, rngs), **controls)
+
+    @property
+    def thresholds(self) -> list[jax.Array]:
+        """Each layer's, in [0, 1]."""
+        return self.design.thresholds(self._params())

@@ -1,0 +1,169 @@
+"""Message passing. Per-edge arrays are in the caller's edge order, and the same inputs always give the same bits."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxgrad._arrays import along_rows, wide
+from jaxgrad._ffi.graph import Attention, AttentionConstants, EdgeSoftmax, MessagePassing
+from jaxgrad._ffi.graph_kernel import OPS, REDUCERS
+from jaxgrad._ffi.operation import Implementation, Operation, apply
+from jaxgrad.graph import Graph
+from jaxgrad.ops.checks import Checks
+from jaxgrad.ops.dropout import active_rate
+from jaxgrad.reference.dropout import make_noise
+
+Op = Literal["add", "sub", "mul", "div"]
+Reduce = Literal["sum", "mean", "max", "min"]
+
+
+def send_uv(
+    graph: Graph, x: ArrayLike, y: ArrayLike, op: Op | Literal["dot"] = "add", *, implementation: Implementation = None
+) -> jax.Array:
+    """`x[sender] ∘ y[receiver]` for each edge, and 0 for a masked one.
+
+    Args:
+        graph: the edges.
+        x: `[senders, ...]`, of a float type, int32 or int64. Integers divide towards zero.
+        y: `[receivers, ...]`. Both have one rank and their features broadcast, or one has a scalar for each node.
+        op: `"dot"` sums the product over the last axis, and keeps that with size 1.
+        implementation: `"kernel"`, `"reference"` (plain JAX), or `None` for the best on the platform.
+    """
+    Checks("send_uv").choice("op", op, (*OPS[1:], "dot"))
+    return _send(MessagePassing("send_uv", ("sender", "receiver"), op, None), implementation, graph, x=x, y=y)
+
+
+def send_u_recv(
+    graph: Graph, x: ArrayLike, reduce: Reduce = "sum", *, implementation: Implementation = None
+) -> jax.Array:
+    """`x[sender]`, reduced by receiver. A node with no incoming edge gets 0, and tied extremes share the cotangent."""
+    return _send(MessagePassing("send_u_recv", ("sender",), "copy", reduce), implementation, graph, x=x)
+
+
+def send_ue_recv(
+    graph: Graph,
+    x: ArrayLike,
+    e: ArrayLike,
+    op: Op = "mul",
+    reduce: Reduce = "sum",
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`x[sender] ∘ e`, reduced by receiver. `e` is `[edges, ...]`, and broadcasts with `x` as in `send_uv`."""
+    Checks("send_ue_recv").choice("op", op, OPS[1:])
+    return _send(MessagePassing("send_ue_recv", ("sender", "edge"), op, reduce), implementation, graph, x=x, e=e)
+
+
+def send_e_recv(
+    graph: Graph, e: ArrayLike, reduce: Reduce = "sum", *, implementation: Implementation = None
+) -> jax.Array:
+    """`e`, of `[edges, ...]`, reduced by receiver."""
+    return _send(MessagePassing("send_e_recv", ("edge",), "copy", reduce), implementation, graph, e=e)
+
+
+def edge_softmax(graph: Graph, scores: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+    """The softmax of `scores`, `[edges, ...]`, among the edges of each receiver. A score of −∞ gets weight 0."""
+    check = Checks("edge_softmax")
+    check.implementation(implementation)
+    scores = _rows(check, graph, "scores", scores, "edge")
+    check.floating("scores", scores)
+    return _apply(EdgeSoftmax(), implementation, scores, graph)
+
+
+def graph_attention(
+    graph: Graph,
+    values: ArrayLike,
+    sender_scores: ArrayLike,
+    receiver_scores: ArrayLike,
+    *,
+    negative_slope: ArrayLike = 0.2,
+    dropout_rate: ArrayLike = 0.0,
+    key: jax.Array | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The attention of GAT (Veličković et al., 2018), fused so that nothing is ever stored for each edge::
+
+        weights = dropout(edge_softmax(leaky_relu(sender_scores[sender] + receiver_scores[receiver])))
+        out[receiver] = sum(weights * values[sender])
+
+    Args:
+        graph: the edges. No self loops are added.
+        values: `[senders, heads, depth]`.
+        sender_scores: `[senders, heads]`.
+        receiver_scores: `[receivers, heads]`.
+        negative_slope: of the leaky relu. It gets no gradient.
+        dropout_rate: of the weights, with the mask that `dropout` gives an array of `[edges, heads]`.
+        key: needed if that dropout is active.
+        implementation: `"kernel"`, `"reference"` (plain JAX), or `None` for the best on the platform.
+    """
+    check = Checks("graph_attention")
+    check.implementation(implementation)
+    values = _rows(check, graph, "values", values, "sender")
+    if values.ndim != 3:
+        raise check.error("values", "shape (senders, heads, depth)", values.shape)
+    scores = check.array("sender_scores", sender_scores), check.array("receiver_scores", receiver_scores)
+    check.shape("sender_scores", scores[0], "(senders, heads)", values.shape[:2])
+    check.shape("receiver_scores", scores[1], "(receivers, heads)", (graph.num_receivers, values.shape[1]))
+    slope = check.scalar("negative_slope", negative_slope)
+    return _attend(
+        implementation, graph, (values, *scores), slope, *active_rate(check, "dropout_rate", dropout_rate, key)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attend(
+    implementation: Implementation, graph: Graph, inputs: Any, slope: jax.Array, rate: Any, key: Any
+) -> jax.Array:
+    dtype = Checks("graph_attention").promoted("values and scores", inputs)
+    constants = AttentionConstants(
+        graph, slope.astype(wide(dtype)), None if key is None else make_noise(key, rate, dtype)
+    )
+    return _apply(Attention(), implementation, tuple(x.astype(dtype) for x in inputs), constants)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> jax.Array:
+    # Without features there is nothing for a kernel to compute.
+    has_features = all(0 not in x.shape[1:] for x in jax.tree.leaves(inputs))
+    return apply(op, implementation if has_features else "reference", inputs, constants)
+
+
+def _rows(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.Array:
+    if not isinstance(graph, Graph):
+        raise check.error("graph", "a Graph, from Graph.from_edges", type(graph).__name__, TypeError)
+    if graph.senders.ndim != 1:
+        raise check.error("graph", "to be one graph (use vmap for several)", f"senders of shape {graph.senders.shape}")
+    x = check.array(name, value)
+    rows = {"sender": graph.num_senders, "receiver": graph.num_receivers, "edge": graph.num_edges}[role]
+    if x.shape[:1] != (rows,):
+        raise check.error(name, f"shape ({role}s, ...) = ({rows}, ...)", x.shape)
+    return x
+
+
+def _send(op: MessagePassing, implementation: Implementation, graph: Graph, **given: Any) -> jax.Array:
+    check = Checks(op.name)
+    check.implementation(implementation)
+    if op.name != "send_uv":
+        check.choice("reduce", op.reduce, REDUCERS)
+    inputs = [_rows(check, graph, name, x, role) for (name, x), role in zip(given.items(), op.roles, strict=True)]
+    names = " and ".join(given)
+    dtype = jnp.result_type(*inputs)
+    if op.reduce is not None or dtype not in (jnp.int32, jnp.int64):
+        check.promoted(names, inputs)
+
+    a, b = inputs[0], inputs[-1]
+    broadcasts = a.ndim == b.ndim and all(
+        1 in sizes or sizes[0] == sizes[1] for sizes in zip(a.shape[1:], b.shape[1:], strict=True)
+    )
+    if not broadcasts and 1 not in (a.ndim, b.ndim):
+        raise check.error(
+            names, "one rank and features that broadcast, or rank 1 for one of them", f"{a.shape} and {b.shape}"
+        )
+    widest = max(inputs, key=jnp.ndim)
+    if op.op == "dot" and widest.ndim == 1:
+        raise check.error(names, "a feature axis for 'dot' to sum over", f"{a.shape} and {b.shape}")
+    aligned = tuple((along_rows(x, widest) if x.ndim == 1 else x).astype(dtype) for x in inputs)
+    return _apply(op, implementation, aligned, graph)

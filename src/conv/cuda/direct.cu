@@ -1,0 +1,240 @@
+// The direct schedule, for any type and size: filters go through scratch memory, and threads slide windows of rows
+// through their registers.
+#include "common/cuda/launch.cuh"
+#include "common/cuda/pack.cuh"
+#include "conv/filter.h"
+#include "conv/launch.h"
+
+namespace jaxgrad::conv {
+namespace {
+
+using namespace cuda;
+
+constexpr int kBlock = 128;
+constexpr int kWindow = 8;  // steps of one thread, in convolve
+constexpr int kTile = 4;    // steps and taps of one thread, in the correlations
+
+// A block copies some rows of weights in with neighbouring threads on neighbouring taps, and then gives each row to one
+// thread. The odd stride keeps those threads off each other's banks.
+template <class T, bool kGradient>
+__global__ __launch_bounds__(kBlock) void process_filters(const __grid_constant__ Arguments<T> a, int rows_a_block,
+                                                          Wide<T>* long_rows) {
+  extern __shared__ __align__(8) uint8_t memory[];
+  __shared__ const T* sources[kBlock];
+  const int stride = a.taps | 1;
+  Wide<T>* weights = long_rows ? long_rows + 2ll * blockIdx.x * stride : reinterpret_cast<Wide<T>*>(memory);
+  Wide<T>* gradients = weights + rows_a_block * stride;
+  const int64_t count = FilterRow<T>::count(a, kGradient);
+
+  for (int64_t first = int64_t(blockIdx.x) * rows_a_block; first < count; first += int64_t(gridDim.x) * rows_a_block) {
+    const int rows = lesser<int64_t>(rows_a_block, count - first);
+    const auto each_tap = [&](auto f) {
+#pragma unroll 4
+      for (uint32_t i = threadIdx.x; i < rows * a.taps; i += kBlock) f(i / a.taps, i % a.taps);
+      __syncthreads();
+    };
+    const FilterRow<T> own(a, first + lesser<int>(threadIdx.x, rows - 1), kGradient);
+    sources[threadIdx.x] = own.live ? own.weights : nullptr;
+    __syncthreads();
+    each_tap([&](int row, int k) {
+      weights[row * stride + k] = sources[row] ? widen(sources[row][k]) : 0;
+      if (kGradient) gradients[row * stride + k] = sources[row] ? load_tap_gradient(a, first + row, k) : 0;
+    });
+
+    if (threadIdx.x < rows && own.live) {
+      const Filter<T> filter(a, own.item, own.step, own.head);
+      Wide<T>* row = weights + threadIdx.x * stride;
+      filter.normalise(row);
+      kGradient ? filter.pull_back(row, gradients + threadIdx.x * stride) : filter.drop(row);
+    }
+    __syncthreads();
+
+    each_tap([&](int row, int k) {
+      const int64_t at = (first + row) * a.taps + k;
+      if (!kGradient) return store_tap(a, first + row, k, weights[row * stride + k]);
+      if (a.dynamic) return void(a.d_weights[at] = narrow<T>(gradients[row * stride + k]));
+      a.d_chunks[at] = gradients[row * stride + k];
+    });
+  }
+}
+
+// A thread's place in a grid of (item, block of rows, column), the column fastest.
+struct Place {
+  int64_t item, block;
+  int column;
+
+  __device__ Place(int64_t blocks, int columns) {
+    const int64_t outer = global_thread() / columns;
+    column = global_thread() - outer * columns;
+    item = outer / blocks, block = outer - item * blocks;
+  }
+};
+
+// N channels of one item's rows, with zeros for the rows that are not real.
+template <class T, int N>
+struct Rows {
+  const T* first;
+  Span real;
+  int64_t stride;
+
+  __device__ Stored<T, N> fetch(int64_t row) const {
+    return real.holds(row) ? load_stored<N>(first + row * stride) : Stored<T, N>{};
+  }
+
+  template <int kCount>
+  __device__ auto load(int64_t row) const {
+    const auto stored = generate<kCount>([&](int i) { return fetch(row + i); });
+    return generate<kCount>([&](int i) { return widen<T, N>(stored[i]); });
+  }
+};
+
+template <class T, int N, bool kDynamic>
+__global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Arguments<T> a, bool transposed,
+                                                   int64_t blocks) {
+  using V = Pack<Wide<T>, N>;
+  const Place place(blocks, a.channels() / N);
+  if (place.item >= a.items()) return;
+  const int channel = place.column * N;
+  const int64_t t = place.block * kWindow, step_stride = a.heads * a.taps;
+  const Pass<T> pass(a, place.item, transposed);
+  const Rows<T, N> rows{pass.from + channel, pass.readable, a.channels()};
+  const Wide<T>* filter = a.filters + (kDynamic ? place.item * a.steps * step_stride + channel / a.depth * a.taps
+                                                : place.item / a.batch * a.taps * a.channels() + channel);
+
+  Pack<V, kWindow> sums = {};
+  for (int first = 0; first < a.taps; first += kTile) {
+    const auto window = rows.template load<kWindow + kTile - 1>(t + first - pass.padding);
+#pragma unroll
+    for (int i = 0; i < kTile; ++i) {
+      if (first + i >= a.taps) break;
+      const int tap = transposed ? a.taps - 1 - first - i : first + i;
+      if constexpr (kDynamic) {
+        const int64_t step = transposed ? t + first + i - pass.padding : t;
+#pragma unroll
+        for (int r = 0; r < kWindow; ++r) {
+          const Wide<T> weight = uint64_t(step + r) < a.steps ? filter[(step + r) * step_stride + tap] : 0;
+          sums[r] = sums[r] + weight * window[r + i];
+        }
+      } else {
+        const V weight = load<N>(filter + int64_t(tap) * a.channels());
+#pragma unroll
+        for (int r = 0; r < kWindow; ++r) sums[r] = sums[r] + weight * window[r + i];
+      }
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kWindow; ++r) {
+    if (t + r < pass.rows) store<N>(pass.to + (t + r) * a.channels() + channel, pass.live.holds(t + r) ? sums[r] : V{});
+  }
+}
+
+// Calls add(r, i, d_y[t + r] · x[t + r + tap + i − padding]) over a tile of steps and taps.
+template <class T, int N, class Add>
+__device__ void correlate_tile(const Arguments<T>& a, int64_t item, const Bounds& bounds, int channel, int64_t t,
+                               int tap, Add add) {
+  const Rows<T, N> d_y{a.d_y + item * a.steps * a.channels() + channel, bounds.outputs, a.channels()};
+  const Rows<T, N> x{a.x + item * a.inputs * a.channels() + channel, bounds.inputs, a.channels()};
+  const auto upstream = d_y.template load<kTile>(t);
+  const auto window = x.template load<2 * kTile - 1>(t + tap - a.padding);
+#pragma unroll
+  for (int i = 0; i < kTile * kTile; ++i) add(i / kTile, i % kTile, upstream[i / kTile], window[i / kTile + i % kTile]);
+}
+
+// `lanes` neighbouring threads share a head's channels.
+template <class T, int N>
+__global__ __launch_bounds__(kBlock) void correlate_dynamic(const __grid_constant__ Arguments<T> a, int lanes) {
+  const Place place(ceil_div(a.steps, kTile), a.heads * lanes);
+  const bool exists = place.item < a.items();
+  const int head = place.column / lanes, lane = place.column % lanes;
+  const int64_t t = place.block * kTile;
+  const Bounds bounds = exists ? a.bounds_of(place.item) : Bounds{};
+  for (int tap = 0; tap < a.taps; tap += kTile) {
+    Wide<T> dots[kTile * kTile] = {};
+    for (int c = lane * N; c < a.depth; c += lanes * N) {
+      correlate_tile<T, N>(a, place.item, bounds, head * a.depth + c, t, tap, [&](int r, int i, auto d_y, auto x) {
+#pragma unroll
+        for (int n = 0; n < N; ++n) dots[r * kTile + i] += d_y[n] * x[n];
+      });
+    }
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (auto& dot : dots) dot += __shfl_xor_sync(~0u, dot, distance);
+    }
+    if (!exists || lane > 0) continue;
+#pragma unroll
+    for (int i = 0; i < kTile * kTile; ++i) {
+      const int64_t step = t + i / kTile, k = tap + i % kTile;
+      if (step < a.steps && k < a.taps)
+        a.d_filters[((place.item * a.steps + step) * a.heads + head) * a.taps + k] = dots[i];
+    }
+  }
+}
+
+template <class T, int N>
+__global__ __launch_bounds__(kBlock) void correlate_lightweight(const __grid_constant__ Arguments<T> a) {
+  const int tiles = ceil_div(a.taps, kTile);
+  const Place place(a.chunks() * tiles, a.channels() / N);
+  if (place.item >= a.items()) return;
+  const int64_t chunk = place.block / tiles;
+  const int tap = place.block % tiles * kTile, channel = place.column * N;
+  const Bounds bounds = a.bounds_of(place.item);
+  Pack<Wide<T>, N> sums[kTile] = {};
+  for (int64_t t = chunk * kChunk; t < lesser((chunk + 1) * kChunk, bounds.outputs.end); t += kTile) {
+    correlate_tile<T, N>(a, place.item, bounds, channel, t, tap,
+                         [&](int, int i, auto d_y, auto x) { sums[i] = sums[i] + d_y * x; });
+  }
+#pragma unroll
+  for (int i = 0; i < kTile; ++i) {
+    if (tap + i < a.taps)
+      store<N>(a.d_filters + ((place.item * a.chunks() + chunk) * a.taps + tap + i) * a.channels() + channel, sums[i]);
+  }
+}
+
+template <class T, bool kGradient>
+Failure launch_filters(const Arguments<T>& a, Wide<T>* long_rows, Stream stream) {
+  constexpr int kSharedBytes = 32 << 10;
+  const int row_bytes = (1 + kGradient) * (a.taps | 1) * sizeof(Wide<T>);
+  const int64_t count = FilterRow<T>::count(a, kGradient);
+  if (a.taps > kMostSharedTaps)
+    return launch(process_filters<T, kGradient>, {kLongFilterBlocks, kBlock}, stream, a, 1, long_rows);
+  // Few rows are spread over many blocks, since lightweight ones are long in scratch.
+  const int rows = lesser<int64_t>(lesser(kBlock, kSharedBytes / row_bytes), ceil_div(count, 1024));
+  if (rows == 0) return nullptr;
+  return launch(process_filters<T, kGradient>, {ceil_div(count, rows), kBlock, rows * row_bytes}, stream, a, rows,
+                nullptr);
+}
+
+template <class T, int N>
+Failure launch_all(const Arguments<T>& a, bool backward, Wide<T>* long_rows, Stream stream) {
+  const auto grid = [&](int64_t threads_an_item) {
+    return Grid{ceil_div(a.items() * threads_an_item, kBlock), kBlock};
+  };
+  const int64_t blocks = ceil_div(backward ? a.inputs : a.steps, kWindow), columns = a.channels() / N;
+  JAXGRAD_TRY((launch_filters<T, false>(a, long_rows, stream)));
+  JAXGRAD_TRY(launch(a.dynamic ? convolve<T, N, true> : convolve<T, N, false>, grid(blocks * columns), stream, a,
+                     backward, blocks));
+  if (!backward) return nullptr;
+
+  if (a.dynamic) {
+    int lanes = 1;
+    while (lanes < 8 && 2 * lanes * N <= a.depth) lanes *= 2;
+    JAXGRAD_TRY(launch(correlate_dynamic<T, N>, grid(ceil_div(a.steps, kTile) * a.heads * lanes), stream, a, lanes));
+  } else {
+    JAXGRAD_TRY(launch(correlate_lightweight<T, N>, grid(a.chunks() * ceil_div(a.taps, kTile) * columns), stream, a));
+  }
+  return launch_filters<T, true>(a, long_rows, stream);
+}
+
+}  // namespace
+
+template <class T>
+Failure launch_direct(const Arguments<T>& a, bool backward, Wide<T>* rows, Stream stream) {
+  constexpr int kVector = 16 / sizeof(Wide<T>);
+  const bool aligned = (a.dynamic ? a.depth : a.channels()) % kVector == 0;
+  return aligned ? launch_all<T, kVector>(a, backward, rows, stream) : launch_all<T, 1>(a, backward, rows, stream);
+}
+
+#define JAXGRAD_INSTANTIATE(T) template Failure launch_direct(const Arguments<T>&, bool, Wide<T>*, Stream);
+JAXGRAD_FLOAT_TYPES(JAXGRAD_INSTANTIATE)
+
+}  // namespace jaxgrad::conv

@@ -1,0 +1,122 @@
+// What the graph schedules get. An item is one set of features on one group's graph: (group, batch).
+#pragma once
+
+#include "common/random.h"
+
+namespace jaxgrad::graph {
+
+inline constexpr int kMostAxes = 8;
+
+// Python numbers these alike.
+enum class Role : int64_t { kSender, kReceiver, kEdge };
+enum class Op : int64_t { kCopy, kAdd, kSub, kMul, kDiv };
+enum class Kind : int64_t {
+  kMessage,          // a ∘ b
+  kLeftGradient,     // g · ∂(a ∘ b)/∂a, where a ∘ b equals p, if there is a p
+  kRightGradient,    // the same for b
+  kSoftmax,          // as a reduction: the greatest a, and the inverse sum; on edges: exp(a − p) · q
+  kSoftmaxGradient,  // a · (g − p)
+  kAttention,
+  kAttentionGradient,
+};
+enum class Reduce : int64_t { kSum, kMean, kMax, kMin };
+
+struct Edge {
+  int32_t sender, receiver, id;
+};
+
+// The feature axes that the operands broadcast to. A map puts those that it sums over last.
+struct Features {
+  int rank;
+  int sizes[kMostAxes];
+  int count, summed;
+  int innermost;  // the axis along which operands are contiguous or constant
+
+  JAXGRAD_INLINE bool sums_innermost() const { return summed > 1 && innermost == rank - 1; }
+
+  JAXGRAD_INLINE int offset(uint32_t feature, const int (&strides)[kMostAxes]) const {
+    int sum = 0;
+    for (int axis = rank - 1; axis > 0; --axis) sum += feature % sizes[axis] * strides[axis], feature /= sizes[axis];
+    return sum + feature * strides[0];
+  }
+};
+
+// [item, rows, width], with a row for each sender, receiver or edge.
+template <class T>
+struct Operand {
+  const T* data;  // or null
+  Role role;
+  int64_t rows;
+  int width;
+  int strides[kMostAxes];
+  bool spread;  // constant along the innermost axis
+};
+
+// The edges in order of the node that they are reduced into. Masked ones come last, past the last offset.
+struct Index {
+  const int32_t* offsets;     // [group, nodes + 1]
+  const int32_t* neighbours;  // [group, edges]: the node at the other end
+  const int32_t* ids;         // [group, edges]: the place in the caller's order
+  int64_t nodes;
+  bool by_sender;
+};
+
+template <class T>
+struct Arguments {
+  int64_t groups, batch, edges;
+  const int32_t *senders, *receivers;  // [group, edges] in the caller's order, negative where masked
+  Index index;
+  Features features;
+
+  Kind kind;
+  Op op;
+  Reduce reduce;
+  bool negate;
+  Operand<T> a, b, g;
+  Operand<Wide<T>> p, q;
+
+  const Wide<T>* slopes;  // [group]: of attention's leaky relu
+  Dropout<Wide<T>> dropout;
+  int64_t mask_stride;  // between edges
+
+  // [item, nodes or edges, features]. The main result is one of the first two.
+  T* out;
+  Wide<T>* wide_out;
+  Wide<T>* extra;       // or null
+  Wide<T>* head_stats;  // [item, nodes, heads, kHeadStats], or null
+
+  JAXGRAD_INLINE int64_t items() const { return groups * batch; }
+  JAXGRAD_INLINE bool reads_edges() const {
+    const auto reads = [](const Operand<T>& x) { return x.data && x.role == Role::kEdge; };
+    return reads(a) || reads(b) || reads(g) || dropout.seeds;
+  }
+};
+
+inline constexpr int kHeadStats = 4;
+
+// One group's part of an index.
+class Segments {
+ public:
+  template <class T>
+  JAXGRAD_INLINE Segments(const Arguments<T>& a, int64_t group)
+      : offsets_(a.index.offsets + group * (a.index.nodes + 1)),
+        neighbours_(a.index.neighbours + group * a.edges),
+        ids_(a.index.ids + group * a.edges),
+        by_sender_(a.index.by_sender),
+        needs_ids_(a.reads_edges()) {}
+
+  JAXGRAD_INLINE int32_t begin(int32_t node) const { return offsets_[node]; }
+  JAXGRAD_INLINE int32_t end(int32_t node) const { return offsets_[node + 1]; }
+  JAXGRAD_INLINE int32_t id(uint32_t position) const { return ids_[position]; }
+
+  JAXGRAD_INLINE Edge edge(int32_t node, uint32_t position) const {
+    const int32_t other = neighbours_[position];
+    return {by_sender_ ? node : other, by_sender_ ? other : node, needs_ids_ ? ids_[position] : 0};
+  }
+
+ private:
+  const int32_t *offsets_, *neighbours_, *ids_;
+  bool by_sender_, needs_ids_;
+};
+
+}  // namespace jaxgrad::graph

@@ -1,0 +1,133 @@
+// The one aggregation schedule. A team of threads takes one node through one slice of the features: its lanes lie
+// across the features, and its ways take turns at the edges. Nothing is added in an order that could vary.
+#include <cstdlib>
+
+#include "graph/attention.h"
+#include "graph/cuda/lanes.cuh"
+#include "graph/launch.h"
+
+namespace jaxgrad::graph {
+namespace {
+
+struct Teams {
+  int lane_bits, way_bits;
+  int vectors, slices;
+  uint32_t blocks;  // for one slice of one item
+  int64_t cuts;
+};
+
+template <class State>
+__device__ State from_lane(const State& state, int distance) {
+  const auto words = bit_cast<Pack<uint32_t, sizeof(State) / 4>>(state);
+  return bit_cast<State>(generate<sizeof(State) / 4>([&](int i) { return __shfl_xor_sync(~0u, words[i], distance); }));
+}
+
+template <class Reducer>
+__device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t node, uint32_t first, uint32_t end,
+                     int ways) {
+  constexpr int kAtOnce = kEdgesAtOnce<Reducer>;
+  auto state = Reducer::empty();
+  for (; first < end; first += kAtOnce * ways) {
+    // Past the end, the first edge is fetched again, which needs no branch.
+    const auto exists = [&](int i) { return first + i * ways < end; };
+    const auto edges =
+        generate<kAtOnce>([&](int i) { return segments.edge(node, exists(i) ? first + i * ways : first); });
+    const auto fetched = generate<kAtOnce>([&](int i) { return reducer.fetch(edges[i]); });
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (exists(i)) reducer.add(state, fetched[i], edges[i]);
+    }
+  }
+  return state;
+}
+
+// Runs twice. First each team takes the run of a hub's edges that starts at one cut. Then each takes one node, up to
+// its first cut if it is a hub, and merges in the runs.
+template <class Reducer, class T>
+__global__ __launch_bounds__(kBlock) void aggregate(const __grid_constant__ Arguments<T> a, Teams teams, Hubs hubs,
+                                                    bool on_cuts) {
+  using State = typename Reducer::State;
+  const int lanes = 1 << teams.lane_bits, ways = 1 << teams.way_bits;
+  const uint32_t outer = blockIdx.x / teams.blocks, item = outer / teams.slices, group = item / uint32_t(a.batch);
+  const int64_t team =
+      (int64_t(blockIdx.x - outer * teams.blocks) * kBlock + threadIdx.x) >> (teams.lane_bits + teams.way_bits);
+  const int vector = (outer - item * teams.slices) * lanes + (threadIdx.x & (lanes - 1)),
+            way = threadIdx.x >> teams.lane_bits & (ways - 1);
+  const Segments segments(a, group);
+
+  int32_t node = -1;
+  if (vector < teams.vectors && team < (on_cuts ? teams.cuts : a.index.nodes)) {
+    node = on_cuts ? (a.index.by_sender ? a.senders : a.receivers)[group * a.edges + segments.id(team * hubs.chunk)]
+                   : team;
+  }
+  const uint32_t begin = node < 0 ? 0 : segments.begin(node), end = node < 0 ? 0 : segments.end(node),
+                 chunk = hubs.chunk;
+  const bool is_hub = end - begin > chunk;
+  const uint32_t first = on_cuts ? team * chunk : begin;
+  const uint32_t stop = on_cuts ? (is_hub ? lesser(end, first + chunk) : 0) : is_hub ? round_up(begin, chunk) : end;
+
+  const Reducer reducer(a, item, lesser(vector, teams.vectors - 1) * Reducer::Lanes::kCount);
+  State state = fold(reducer, segments, node, first + way, stop, ways);
+  State* runs = reinterpret_cast<State*>(hubs.states) + item * teams.cuts * teams.vectors + vector;
+  if (is_hub && !on_cuts) {
+#pragma unroll 4
+    for (int64_t cut = stop / chunk + way; cut * chunk < end; cut += ways)
+      Reducer::merge(state, runs[cut * teams.vectors]);
+  }
+  for (int distance = lanes; distance < lanes * ways; distance *= 2) Reducer::merge(state, from_lane(state, distance));
+
+  if (node < 0 || way > 0) return;
+  if (!on_cuts)
+    return reducer.finish(a, {item * a.index.nodes + node, vector * Reducer::Lanes::kCount, int(end - begin)}, state);
+  if (is_hub) runs[team * teams.vectors] = state;
+}
+
+// Slices run one after another. Where a narrow slice of the neighbours' rows fits L2 and whole rows do not, it is read
+// from device memory once. Rows of edges are read once anyway, and best whole.
+template <class T>
+int choose_lane_bits(const Arguments<T>& a, int vectors, int vector_bytes) {
+  constexpr int64_t kCacheBytes = 32 << 20, kLeastSliceBytes = 128;
+  const int whole = bits_for(vectors, 5);
+  if (const char* forced = getenv("LANE_BITS")) return lesser(whole, atoi(forced));
+  if (a.reads_edges()) return whole;
+  const int64_t neighbours = (a.index.by_sender && a.g.data ? a.g : a.a).rows;
+  for (int bits = whole; vector_bytes << bits >= kLeastSliceBytes; --bits) {
+    if (neighbours * (vector_bytes << bits) <= kCacheBytes) return bits;
+  }
+  return whole;
+}
+
+template <class Reducer, class T>
+Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+  Teams teams{.vectors = a.features.count / Reducer::Lanes::kCount,
+              .cuts = a.edges > hubs.chunk ? ceil_div(a.edges, hubs.chunk) : 0};
+  teams.lane_bits = choose_lane_bits(a, teams.vectors, Reducer::Lanes::kCount * sizeof(T));
+  teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
+  if (a.items() * teams.cuts * teams.vectors * int64_t(sizeof(typename Reducer::State)) > hubs.bytes)
+    return "too little scratch";
+
+  for (const bool on_cuts : {true, false}) {
+    const int64_t count = on_cuts ? teams.cuts : a.index.nodes,
+                  edges_a_team = on_cuts ? hubs.chunk : a.edges / a.index.nodes;
+    teams.way_bits = bits_for(edges_a_team / (getenv("WAY_DIV") ? atoi(getenv("WAY_DIV")) : 16), 5 - teams.lane_bits);
+    teams.blocks = ceil_div(count << (teams.lane_bits + teams.way_bits), kBlock);
+    JAXGRAD_TRY(launch(aggregate<Reducer, T>, {a.items() * teams.slices * teams.blocks, kBlock}, stream, a, teams, hubs,
+                       on_cuts));
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+template <class T>
+Failure launch_aggregate(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+  return with_lanes<T>(a.features, [&]<class L>(L) {
+    return with_reducer<L>(
+        a, [&]<class Reducer>(std::type_identity<Reducer>) { return launch_reducer<Reducer>(a, hubs, stream); });
+  });
+}
+
+#define JAXGRAD_INSTANTIATE(T) template Failure launch_aggregate(const Arguments<T>&, const Hubs&, Stream);
+JAXGRAD_FLOAT_TYPES(JAXGRAD_INSTANTIATE)
+
+}  // namespace jaxgrad::graph

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "common/cpu/isa.h"
+#include "common/device.h"
+#include "graph/arguments.h"
+
+namespace jaxgrad::graph {
+
+// Rows are (item, node) for an aggregation, and (item, edge) for a map.
+template <cpu::Isa kIsa, class T>
+void aggregate_rows(const Arguments<T>& a, int64_t begin, int64_t end);
+template <cpu::Isa kIsa, class T>
+void map_rows(const Arguments<T>& a, int64_t begin, int64_t end);
+
+// A node with more edges than `chunk` is a hub: it is cut at each multiple of `chunk` in the index.
+struct Hubs {
+  int chunk;
+  uint8_t* states;  // scratch, for one state at each cut
+  int64_t bytes;
+};
+
+template <class T>
+Failure launch_aggregate(const Arguments<T>& a, const Hubs& hubs, Stream stream);
+template <class T>
+Failure launch_map(const Arguments<T>& a, Stream stream);
+
+}  // namespace jaxgrad::graph

@@ -1,0 +1,180 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    FLOATS,
+    assert_close,
+    assert_finite,
+    assert_identical,
+    assert_matches_reference,
+    check_golden,
+    golden_names,
+    normal,
+    pull_back,
+)
+
+import jaxgrad as jg
+
+OPS = {"dynamic": jg.dynamic_conv, "lightweight": jg.lightweight_conv}
+both = pytest.mark.parametrize("kind", OPS)
+
+
+def arguments(kind, batch, steps, heads, depth, taps, dtype="float32", seed=0):
+    rng = np.random.default_rng(seed)
+    weights = (*batch, steps, heads, taps) if kind == "dynamic" else (heads, taps)
+    return normal(rng, *batch, steps, heads * depth, dtype=dtype), normal(rng, *weights, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("implementation", "dtype"), [("kernel", "float64"), ("kernel", "float32"), ("reference", "float64")]
+)
+@pytest.mark.parametrize("name", golden_names("conv"))
+def test_golden(name, implementation, dtype):
+    def run(meta, inputs):
+        y = getattr(jg, meta["op"])(
+            inputs["x"].swapaxes(0, 1),
+            inputs["weight"].swapaxes(0, 1) if meta["op"] == "dynamic_conv" else inputs["weight"][:, 0],
+            padding=meta["padding_l"],
+            softmax=meta["weight_softmax"],
+            renormalize=meta.get("renorm_padding", False),
+            implementation=implementation,
+        )
+        return {"y": y.swapaxes(0, 1) + inputs.get("bias", inputs.get("conv_bias", 0))}
+
+    check_golden(name, dtype, run)
+
+
+@both
+@pytest.mark.parametrize(
+    ("taps", "steps", "heads", "depth", "dtype"),
+    [
+        (1, 9, 2, 16, "bfloat16"),
+        (2, 131, 6, 1, "float32"),
+        (4, 300, 8, 1, "bfloat16"),
+        (17, 261, 3, 80, "bfloat16"),
+        (17, 5, 2, 7, "float64"),
+        (31, 300, 2, 64, "float16"),
+        (33, 20, 2, 32, "bfloat16"),
+        (65, 140, 2, 36, "float32"),
+        (255, 40, 1, 4, "float32"),
+    ],
+)
+def test_widths(kind, taps, steps, heads, depth, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        op = functools.partial(OPS[kind], padding="same" if steps % 2 else "causal")
+        assert_matches_reference(op, arguments(kind, (2,), steps, heads, depth, taps, dtype), dtype)
+
+
+@both
+def test_a_filter_too_long_for_shared_memory(kind):
+    """Without a softmax, only the last few taps of a causal filter matter to a short sequence."""
+    x, weights = arguments(kind, (2,), 4, 2, 4, 2500)
+    got = pull_back(functools.partial(OPS[kind], softmax=False, implementation="kernel"), (x, weights))
+    assert_close(
+        got, pull_back(lambda x, w: OPS[kind](x, w[..., -4:], softmax=False, implementation="reference"), (x, weights))
+    )
+
+
+@both
+@pytest.mark.parametrize("seed", range(12))
+def test_random_options(kind, seed):
+    rng, dtype = np.random.default_rng(seed), FLOATS[seed % 4]
+    batch, taps, steps = tuple(rng.integers(1, 4, seed % 3)), int(rng.integers(1, 20)), int(rng.integers(1, 200))
+    heads, depth = int(rng.integers(1, 4)), int(rng.choice([16, 48] if seed % 4 > 1 and seed < 8 else [1, 5, 8]))
+    options = {"softmax": rng.random() < 0.8, "renormalize": rng.random() < 0.5, "key": jax.random.key(seed)}
+    options |= {"lengths": rng.integers(-1, steps + 3, batch)} if rng.random() < 0.6 else {}
+    options["dropout_rate"] = rng.choice([0, 0.3])
+    inputs = arguments(kind, batch, steps, heads, depth, taps, dtype, seed)
+    if rng.random() < 0.5:
+        options["history_lengths"] = rng.integers(0, taps + 1, batch)
+        inputs += (normal(rng, *batch, taps - 1, heads * depth, dtype=dtype),)
+    else:
+        options["padding"] = int(rng.integers(taps))
+
+    def op(x, weights, history=None, *, implementation):
+        return OPS[kind](x, weights, history=history, implementation=implementation, **options)
+
+    with jax.enable_x64(dtype == "float64"):
+        assert_matches_reference(op, inputs, dtype)
+
+
+@both
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_chunks_shorter_than_the_filter(kind, renormalize):
+    op = functools.partial(OPS[kind], renormalize=renormalize, implementation="kernel")
+
+    def chunked(x, weights):
+        history, pieces = jnp.zeros((2, 6, 8)), []
+        for start, stop in ((0, 1), (1, 4), (4, 13), (13, 15)):
+            own = weights[:, start:stop] if kind == "dynamic" else weights
+            pieces.append(op(x[:, start:stop], own, history=history, history_lengths=start))
+            history = jnp.concatenate([history, x[:, start:stop]], axis=1)[:, -6:]
+        return jnp.concatenate(pieces, axis=1)
+
+    inputs = arguments(kind, (2,), 15, 2, 4, 7)
+    assert_close(pull_back(chunked, inputs), pull_back(op, inputs))
+
+
+@both
+@pytest.mark.parametrize(("dtype", "renormalize"), [("float32", True), ("bfloat16", False)])
+def test_padding_is_never_read(kind, dtype, renormalize):
+    lengths = np.array([3, 0, 40])
+    x, weights = arguments(kind, (3,), 40, 2, 16, 5, dtype)
+    dead, d_y = np.arange(40) >= lengths[:, None], x.copy()
+    for array in (x, d_y, weights)[: 2 + (kind == "dynamic")]:
+        array[dead] = np.nan
+    op = functools.partial(OPS[kind], padding="same", lengths=lengths, renormalize=renormalize)
+    y, gradients = got = assert_matches_reference(op, (x, weights), dtype, d_y)
+    assert_finite(got)
+    assert not any(np.asarray(a)[dead].any() for a in (y, *gradients) if a.ndim > 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nan_stays_inside_its_window(dtype):
+    x, weights = arguments("dynamic", (), 150, 2, 16, 3, dtype)
+    d_y = x.copy()
+    x[20, 3], d_y[130, 20] = np.nan, np.nan
+    y, (d_x, _) = assert_matches_reference(jg.dynamic_conv, (x, weights), dtype, d_y)
+    assert np.argwhere(jnp.isnan(y)).tolist() == [[20, 3], [21, 3], [22, 3]]
+    assert np.argwhere(jnp.isnan(d_x)).tolist() == [[128, 20], [129, 20], [130, 20]]
+
+
+@both
+def test_the_mask_is_dropouts_own(kind):
+    op, key = functools.partial(OPS[kind], implementation="kernel"), jax.random.key(7)
+    inputs = arguments(kind, (3,), 10, 2, 4, 5)
+    by_parts = pull_back(lambda x, w: op(x, jg.dropout(jax.nn.softmax(w), 0.4, key), softmax=False), inputs)
+    assert_close(pull_back(functools.partial(op, dropout_rate=0.4, key=key), inputs), by_parts)
+
+
+@both
+@pytest.mark.parametrize(("batch", "steps", "depth"), [((0,), 4, 16), ((2,), 0, 16), ((2,), 4, 0)])
+def test_empty_axes(kind, batch, steps, depth):
+    _, (_, d_weights) = assert_matches_reference(
+        OPS[kind], arguments(kind, batch, steps, 2, depth, 3, "bfloat16"), "bfloat16"
+    )
+    assert_identical(d_weights, np.zeros(d_weights.shape))
+
+
+X, WEIGHTS = arguments("dynamic", (2,), 5, 2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weights": WEIGHTS[0, 0]}, r"dynamic_conv: weights needs shape \(..., time, heads, taps\), got \(2, 4\)"),
+        ({"weights": WEIGHTS[:, :4]}, r"weights needs shape .* \(2, 5, 2, 4\)"),
+        ({"x": X[..., :5]}, "heads that divide x's 5 channels"),
+        ({"padding": 4}, "padding needs 'causal', 'same' or an integer from 0 to 3, got 4"),
+        ({"history": X[:, :2]}, r"history needs shape .* \(2, 3, 6\)"),
+        ({"history": X[:, :3], "padding": "same"}, "history needs causal padding"),
+        ({"history": X[:, :3], "renormalize": True}, "history_lengths needs a value"),
+        ({"dropout_rate": 0.1}, "key needs a PRNG key"),
+    ],
+)
+def test_errors(changes, message):
+    with pytest.raises(ValueError, match=message):
+        jg.dynamic_conv(**{"x": X, "weights": WEIGHTS} | changes)
