@@ -162,9 +162,9 @@ def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: 
 
 def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
     # As unsigned, a masked edge sorts last.
-    keys, ids = jax.lax.sort_key_val(own.astype(jnp.uint32), jnp.arange(len(own), dtype=jnp.int32))
-    offsets = jnp.searchsorted(keys, jnp.arange(nodes + 1, dtype=jnp.uint32), method="scan_unrolled")
-    return Index(offsets.astype(jnp.int32), other[ids], ids)
+    _, ids = jax.lax.sort_key_val(own.astype(jnp.uint32), jnp.arange(len(own), dtype=jnp.int32))
+    counts = jnp.zeros_like(own, shape=nodes + 1).at[own + 1].add((own >= 0).astype(jnp.int32))
+    return Index(jnp.cumsum(counts, dtype=jnp.int32), other[ids], ids)
 
 
 @jax.jit

@@ -71,8 +71,7 @@ void report(const DeviceLimits& device, int most, int batch, int hidden) {
                         sizeof(T), kBackward};
   std::map<std::tuple<Schedule, int, int, int>, int> tilings;
   int rank = 0;
-  for (Plan p : candidates(problem, device)) {
-    if (getenv("DELAY")) p.poll_delay = atoi(getenv("DELAY"));
+  for (const Plan& p : candidates(problem, device)) {
     if (++tilings[{p.schedule, p.units, p.split, p.slices}] > kTilingsEach) continue;
     const auto time = [&](int steps) { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
     const float few = lesser(time(kFewSteps), time(kFewSteps)),

@@ -17,7 +17,8 @@ from jaxgrad._ffi.operation import Operation, explicit_spec
 from jaxgrad.reference.conv import Geometry, convolve
 from jaxgrad.reference.dropout import Noise, strides_of
 
-_CHUNK, _MOST_BANDED_TAPS, _MOST_SHARED_TAPS, _LONG_FILTER_BLOCKS = 128, 33, 2047, 128
+# As in `src/conv`; the handler checks the buffers that follow from them.
+_CHUNK, _MOST_BANDED_TAPS, _MOST_NARROW_TAPS, _MOST_HELD_TAPS, _LONG_FILTER_WARPS = 128, 33, 8, 256, 1024
 _ROWS = (None, "heads")
 
 
@@ -112,7 +113,7 @@ class Convolution(Operation):
         scratch = {
             "filters": widened(*weights.shape) if self._dynamic else widened(items[0], taps, channels),
             "d_filters": d_filters if backward else None,
-            "rows": widened(_LONG_FILTER_BLOCKS, 2, taps | 1) if taps > _MOST_SHARED_TAPS else None,
+            "rows": widened(_LONG_FILTER_WARPS, 2, taps) if taps > _MOST_HELD_TAPS else None,
         }
         sizes = {
             "steps": steps,
@@ -122,16 +123,16 @@ class Convolution(Operation):
             "mask_stride": mask_stride,
         }
 
-        def run(invoker: Any, banded: bool) -> Arrays:
+        def run(invoker: Any, fused: bool) -> Arrays:
             outputs = invoker(
                 "conv",
                 operands,
-                results if banded else {**results, **scratch},
+                results if fused else {**results, **scratch},
                 dynamic=self._dynamic,
                 softmax=self.geometry.softmax,
                 renormalize=self.geometry.renormalize,
                 backward=backward,
-                banded=banded,
+                fused=fused,
                 **{name: np.int64(size) for name, size in sizes.items()},
             )
             if backward:
@@ -139,4 +140,7 @@ class Convolution(Operation):
             return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
 
         is_banded = x.dtype.itemsize == 2 and taps <= _MOST_BANDED_TAPS and depth % 16 == 0
-        return jax.lax.platform_dependent(cpu=lambda: run(invoke_on_cpu, False), cuda=lambda: run(invoke, is_banded))
+        is_narrow = self._dynamic and taps <= _MOST_NARROW_TAPS and depth == 1
+        return jax.lax.platform_dependent(
+            cpu=lambda: run(invoke_on_cpu, False), cuda=lambda: run(invoke, is_banded or is_narrow)
+        )

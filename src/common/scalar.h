@@ -49,10 +49,21 @@ JAXGRAD_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// One instruction on either back end. What it gives for a NaN differs between them.
+template <class Real>
+JAXGRAD_INLINE Real maximum(Real a, Real b) {
+#ifdef __CUDA_ARCH__
+  return max(a, b);
+#else
+  return greater(a, b);
+#endif
+}
+
 JAXGRAD_INLINE double exponential(double x) { return exp(x); }
 JAXGRAD_INLINE float exponential(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
 #else
   return expf(x);
 #endif

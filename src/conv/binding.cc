@@ -2,7 +2,7 @@
 #include "common/binding.h"
 
 #include "common/cpu/parallel.h"
-#include "conv/filter.h"
+#include "conv/filter_rows.h"
 #include "conv/launch.h"
 #include "handlers.h"
 
@@ -11,7 +11,8 @@ namespace {
 
 struct Options {
   int64_t steps, heads, taps, padding, mask_stride;
-  bool dynamic, softmax, renormalize, backward, banded;
+  bool dynamic, softmax, renormalize, backward;
+  bool fused;  // banded or narrow, which need no scratch
 };
 
 }  // namespace
@@ -21,7 +22,7 @@ struct Options {
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxgrad::conv::Options, JAXGRAD_FIELD(steps), JAXGRAD_FIELD(heads),
                                       JAXGRAD_FIELD(taps), JAXGRAD_FIELD(padding), JAXGRAD_FIELD(mask_stride),
                                       JAXGRAD_FIELD(dynamic), JAXGRAD_FIELD(softmax), JAXGRAD_FIELD(renormalize),
-                                      JAXGRAD_FIELD(backward), JAXGRAD_FIELD(banded));
+                                      JAXGRAD_FIELD(backward), JAXGRAD_FIELD(fused));
 
 namespace jaxgrad::conv {
 namespace {
@@ -51,7 +52,7 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
   } else {
     a.y = b.result<T>("y", y);
   }
-  if (o.banded) return a;
+  if (o.fused) return a;
   a.filters = b.result<Wide<T>>("filters", o.dynamic ? per_step : Extents{groups, o.taps, channels});
   a.d_filters = b.result<Wide<T>>(
       "d_filters", o.dynamic ? per_step : Extents{groups, batch, a.chunks(), o.taps, channels}, !o.backward);
@@ -60,24 +61,25 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
 
 template <class Kernels, class T>
 Failure run_phases(const Arguments<T>& a, bool backward, const cpu::Workers& workers) {
-  const auto on_filters = [&](auto phase, bool gradient) {
-    return workers.run_ranges(FilterRow<T>::count(a, gradient), 16 * a.taps,
-                              [&](int64_t begin, int64_t end) { phase(a, begin, end, std::vector<T>(a.taps).data()); });
+  const auto on_filters = [&](bool gradient) {
+    return workers.run_ranges(count_filter_rows(a, gradient), 16 * a.taps, [&](int64_t begin, int64_t end) {
+      Kernels::process_filters(a, gradient, begin, end, std::vector<T>(2 * a.taps).data());
+    });
   };
   const auto on_rows = [&](auto phase, int64_t rows, int64_t steps_a_row) {
     workers.run_ranges(a.items() * rows, steps_a_row * a.channels() * a.taps / 4,
                        [&](int64_t begin, int64_t end) { phase(a, begin, end); });
   };
-  if (!on_filters(Kernels::make_filters, false)) return cpu::failure_unless(false);
+  if (!on_filters(false)) return cpu::failure_unless(false);
   on_rows(Kernels::convolve, backward ? a.inputs : a.steps, 1);
   if (!backward) return nullptr;
   a.dynamic ? on_rows(Kernels::correlate, a.steps, 1) : on_rows(Kernels::correlate, a.chunks(), kChunk);
-  return cpu::failure_unless(on_filters(Kernels::pull_back_filters, true));
+  return cpu::failure_unless(on_filters(true));
 }
 
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
   Buffers b("conv", operands, results);
-  b.expect(!options.banded, "the CPU has no banded schedule");
+  b.expect(!options.fused, "the CPU has no fused schedule");
   return dispatch_type<float, double>(b.type(0), [&]<class T>(T) {
     const Arguments<T> a = read_arguments<T>(b, options);
     return b.finish([&]() -> Failure {
@@ -96,13 +98,15 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   Buffers b("conv", operands, results);
   return dispatch_type<float, double, BFloat16, Half>(b.type(0), [&]<class T>(T) {
     const Arguments<T> a = read_arguments<T>(b, options);
-    b.expect(!options.banded || (sizeof(T) == 2 && a.taps <= kMostBandedTaps && a.depth % 16 == 0),
-             "too large or too odd to be banded");
-    Wide<T>* rows = a.taps > kMostSharedTaps ? b.result<Wide<T>>("rows", {kLongFilterBlocks, 2, a.taps | 1}) : nullptr;
+    const bool banded = sizeof(T) == 2 && a.taps <= kMostBandedTaps && a.depth % 16 == 0;
+    const bool narrow = a.dynamic && a.taps <= kMostNarrowTaps && a.depth == 1;
+    b.expect(!options.fused || banded || narrow, "no fused schedule fits these sizes");
+    Wide<T>* rows = a.taps > kMostHeldTaps ? b.result<Wide<T>>("rows", {kLongFilterWarps, 2, a.taps}) : nullptr;
     return b.finish([&]() -> Failure {
       if (a.items() == 0) return nullptr;
+      if (options.fused && narrow) return launch_narrow(a, options.backward, stream);
       if constexpr (sizeof(T) == 2) {
-        if (options.banded) return launch_banded(a, options.backward, stream);
+        if (options.fused) return launch_banded(a, options.backward, stream);
       }
       return launch_direct(a, options.backward, rows, stream);
     });

@@ -1,114 +1,89 @@
 // From one head's weights at one step to its filter, and back: the softmax and the dropout, for every schedule.
+//
+// A filter may be spread over several threads. `Taps` says which taps this one holds, and where:
+//   each(f)          calls f(slot, tap) for each; a tap outside the filter marks a slot that is not in use
+//   across(x, op)    reduces x over the threads
 #pragma once
-
-#include <cmath>
 
 #include "conv/arguments.h"
 
 namespace jaxgrad::conv {
 
-template <class T>
+// One thread holds the whole filter.
+struct AllTaps {
+  int count;
+
+  template <class F>
+  JAXGRAD_INLINE void each(F f) const {
+    for (int k = 0; k < count; ++k) f(k, k);
+  }
+  template <class Real, class Op>
+  JAXGRAD_INLINE Real across(Real x, Op) const {
+    return x;
+  }
+};
+
+template <class T, class Taps>
 class Filter {
   using Real = Wide<T>;
 
  public:
-  // A lightweight filter is the same at every step, and is never renormalised.
-  JAXGRAD_INLINE Filter(const Arguments<T>& a, int64_t item, int64_t step, int head) : a_(a), end_(a.taps) {
-    if (a.renormalize) {
+  // A lightweight filter is the same at every step, and is never renormalised. A filter that is not live has no taps.
+  JAXGRAD_INLINE Filter(const Arguments<T>& a, Taps taps, int64_t item, int64_t step, int head, bool live)
+      : a_(a), taps_(taps), count_(live ? a.taps : 0) {
+    if (a.renormalize && live) {
       const Span real = a.bounds_of(item).inputs;
-      begin_ = lesser<int64_t>(greater<int64_t>(real.begin - step + a.padding, 0), a.taps);
-      end_ = greater<int64_t>(lesser<int64_t>(real.end - step + a.padding, a.taps), begin_);
+      first_ = lesser<int64_t>(greater<int64_t>(real.begin - step + a.padding, 0), a.taps);
+      count_ = greater<int64_t>(lesser<int64_t>(real.end - step + a.padding, a.taps) - first_, 0);
     }
-    if (a.dropout.seeds) {
+    if (a.dropout.seeds && live) {
       group_ = item / a.batch;
       position_ = a.dropout.starts[item].value() + step * a.mask_stride + head * a.taps;
     }
   }
 
-  // Turns weights into their softmax, if there is one.
+  // Turns weights into their softmax, if there is one. Unused slots may hold anything, and get 0.
   JAXGRAD_INLINE void normalise(Real* w) const {
+    const Real absent = a_.softmax ? -INFINITY : 0;
+    taps_.each([&](int slot, int k) { w[slot] = covers(k) ? w[slot] : absent; });
     if (!a_.softmax) return;
     Real highest = -INFINITY, total = 0;
-    for (int k = begin_; k < end_; ++k) highest = greater(highest, w[k]);
-    for (int k = begin_; k < end_; ++k) total += w[k] = exponential(w[k] - highest);
-    const Real inverse = 1 / total;
-    for (int k = 0; k < a_.taps; ++k) w[k] = k >= begin_ && k < end_ ? w[k] * inverse : 0;
-  }
-
-  // Calls put(k, tap) with each of `w` after dropout.
-  template <class Put>
-  JAXGRAD_INLINE void drop(const Real* w, Put put) const {
-    if (!a_.dropout.seeds) {
-      for (int k = 0; k < a_.taps; ++k) put(k, w[k]);
-      return;
-    }
-    DropoutMask mask(a_.dropout.seeds[group_]);
-    const Real scale = a_.dropout.scales[group_];
-    for (int k = 0; k < a_.taps; ++k) put(k, mask.keeps(position_ + k) ? w[k] * scale : 0);
+    taps_.each([&](int slot, int) { highest = maximum(highest, w[slot]); });
+    highest = taps_.across(highest, [](Real x, Real y) { return maximum(x, y); });
+    taps_.each([&](int slot, int) { total += w[slot] = exponential(w[slot] - highest); });
+    const Real inverse = 1 / sum(total);
+    taps_.each([&](int slot, int k) { w[slot] = covers(k) ? w[slot] * inverse : 0; });
   }
 
   JAXGRAD_INLINE void drop(Real* w) const {
-    if (a_.dropout.seeds) drop(w, [&](int k, Real tap) { w[k] = tap; });
+    if (!a_.dropout.seeds) return;
+    DropoutMask mask(a_.dropout.seeds[group_]);
+    const Real scale = a_.dropout.scales[group_];
+    taps_.each([&](int slot, int k) { w[slot] = covers(k) && mask.keeps(position_ + k) ? w[slot] * scale : 0; });
   }
 
   // Turns the filter's gradient into the weights', given what normalise() made of them.
   JAXGRAD_INLINE void pull_back(const Real* normalised, Real* d) const {
+    taps_.each([&](int slot, int k) { d[slot] = covers(k) ? d[slot] : 0; });
     drop(d);
     if (!a_.softmax) return;
     Real mean = 0;
-    for (int k = begin_; k < end_; ++k) mean += normalised[k] * d[k];
-    for (int k = 0; k < a_.taps; ++k) d[k] = k >= begin_ && k < end_ ? normalised[k] * (d[k] - mean) : 0;
+    taps_.each([&](int slot, int) { mean += normalised[slot] * d[slot]; });
+    mean = sum(mean);
+    taps_.each([&](int slot, int k) { d[slot] = covers(k) ? normalised[slot] * (d[slot] - mean) : 0; });
   }
 
  private:
+  JAXGRAD_INLINE bool covers(int tap) const { return uint32_t(tap - first_) < uint32_t(count_); }
+  JAXGRAD_INLINE Real sum(Real x) const {
+    return taps_.across(x, [](Real a, Real b) { return a + b; });
+  }
+
   const Arguments<T>& a_;
-  int begin_ = 0, end_;  // the taps that the softmax covers
+  const Taps taps_;
+  int first_ = 0, count_;
   int64_t group_ = 0;
   uint64_t position_ = 0;
 };
-
-// The direct schedules go through rows of filters, numbered (item, step, head) if dynamic. If not, they are numbered
-// (group, head) on the way in and (item, chunk, head) for the gradient.
-template <class T>
-struct FilterRow {
-  int64_t item, step;
-  int head;
-  const T* weights;
-  bool live;
-
-  static JAXGRAD_INLINE int64_t count(const Arguments<T>& a, bool gradient) {
-    return (a.dynamic ? a.items() * a.steps : gradient ? a.items() * a.chunks() : a.groups) * a.heads;
-  }
-
-  JAXGRAD_INLINE FilterRow(const Arguments<T>& a, int64_t row, bool gradient) : head(row % a.heads) {
-    const int64_t outer = row / a.heads;
-    item = a.dynamic ? outer / a.steps : gradient ? outer / a.chunks() : outer * a.batch;
-    step = a.dynamic ? outer - item * a.steps : 0;
-    weights = a.weights + (a.dynamic ? row : item / a.batch * a.heads + head) * a.taps;
-    live = !a.dynamic || a.bounds_of(item).outputs.holds(step);
-  }
-};
-
-// Where a lightweight row's tap starts in scratch, which has a copy or a share for each of the head's channels.
-template <class T>
-JAXGRAD_INLINE int64_t per_channel_offset(const Arguments<T>& a, int64_t row, int tap) {
-  return (row / a.heads * a.taps + tap) * a.channels() + row % a.heads * a.depth;
-}
-
-template <class T>
-JAXGRAD_INLINE void store_tap(const Arguments<T>& a, int64_t row, int tap, Wide<T> value) {
-  if (a.dynamic) return void(a.filters[row * a.taps + tap] = value);
-  Wide<T>* copies = a.filters + per_channel_offset(a, row, tap);
-  for (int c = 0; c < a.depth; ++c) copies[c] = value;
-}
-
-template <class T>
-JAXGRAD_INLINE Wide<T> load_tap_gradient(const Arguments<T>& a, int64_t row, int tap) {
-  if (a.dynamic) return a.d_filters[row * a.taps + tap];
-  const Wide<T>* shares = a.d_filters + per_channel_offset(a, row, tap);
-  Wide<T> sum = 0;
-  for (int c = 0; c < a.depth; ++c) sum += shares[c];
-  return sum;
-}
 
 }  // namespace jaxgrad::conv

@@ -6,23 +6,25 @@
 
 namespace jaxgrad::conv {
 
-// The phases of the direct schedule on the CPU, each over a range of its rows. `work` holds a filter.
+// The phases of the direct schedule on the CPU, each over a range of its rows. `work` holds two filters.
 template <cpu::Isa kIsa, class T>
 struct CpuKernels {
-  static void make_filters(const Arguments<T>& a, int64_t begin, int64_t end, T* work);
+  static void process_filters(const Arguments<T>& a, bool gradient, int64_t begin, int64_t end, T* work);
   static void convolve(const Arguments<T>& a, int64_t begin, int64_t end);
   static void correlate(const Arguments<T>& a, int64_t begin, int64_t end);
-  static void pull_back_filters(const Arguments<T>& a, int64_t begin, int64_t end, T* work);
 };
 
-// `rows` is scratch for filters too long for shared memory.
+// `rows` is scratch for filters too long for registers.
 template <class T>
 Failure launch_direct(const Arguments<T>& a, bool backward, Wide<T>* rows, Stream stream);
 
 template <class T>
 Failure launch_banded(const Arguments<T>& a, bool backward, Stream stream);
 
-// The longest filter that launch_direct keeps in shared memory, and how many blocks work on longer ones.
-inline constexpr int kMostSharedTaps = 2047, kLongFilterBlocks = 128;
+template <class T>
+Failure launch_narrow(const Arguments<T>& a, bool backward, Stream stream);
+
+// The longest filter that launch_direct keeps in registers, and how many warps work on longer ones.
+inline constexpr int kMostHeldTaps = 256, kLongFilterWarps = 1024;
 
 }  // namespace jaxgrad::conv

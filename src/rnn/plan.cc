@@ -30,10 +30,9 @@ void tile_product(const Problem& problem, Plan& p) {
 
 void lay_out_shared_memory(const Problem& problem, Plan& p) {
   const bool grid = p.schedule == Schedule::kGrid, broadcast = !grid && !problem.backward;
-  p.cell_threads = broadcast ? kCellThreads : round_up(p.units * kSlice / 2, 32);
   p.lead = std::min(p.slices, 2);
   // A peer can be as far ahead of this block as its products are of its cells, so what peers write has twice the slots.
-  p.partial_slots = p.split > 1 ? 2 * p.lead : p.lead;
+  p.partial_slots = p.split > 1 || (!grid && !broadcast) ? 2 * p.lead : p.lead;
   if (!grid) p.operand_slots = 2 * p.slices;
 
   int end = round_up(kBarrierBytes, 128);

@@ -50,8 +50,6 @@ struct Plan {
   int slices = 0;  // of a team
   int split = 0;   // blocks that share rows of the product, each with a part of its depth
   int cluster = 0;
-  int cell_threads = 0;
-  int poll_delay = 0;
   int lead = 0;  // turns by which the products may run ahead of the cells
   int64_t teams_a_layer = 0, teams_a_launch = 0;
 

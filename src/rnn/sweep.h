@@ -1,11 +1,11 @@
 // A sweep takes a few units of one sequence through time: their loads, their cell, lengths and resets, their stores.
 // It leaves one thing to the schedule: turning what all units sent into the next pass's sums, through the weights.
 //
-// T steps take T products and so T + 1 passes. The forward sweep's first pass only sends the initial state, and the
-// backward sweep's last only adds its sums to the initial state's gradient.
+// T steps take T products and so T + 1 passes. The spare pass is a dead step: the forward sweep's first, which just
+// sends the initial state, and the backward sweep's last, which just adds its sums to that state's gradient.
 //
-// Lanes supplies the storage type T, the number type V with its functions, and loads in two halves (fetch and widen),
-// so that a schedule can do other work while a load is under way.
+// A pass is fetch() or skip(), prepare(), step() and store(). They are apart so that a schedule can have the loads of
+// later passes under way. Lanes supplies the storage type T, and the number type V with its functions.
 #pragma once
 
 #include "rnn/arguments.h"
@@ -20,9 +20,12 @@ struct At {
   JAXGRAD_INLINE At(const Shape& shape, int64_t row, int unit)
       : row(row), offset(row * shape.hidden), unit(unit), hidden(shape.hidden) {}
 
-  JAXGRAD_INLINE At operator+(At step) const {
-    step.row += row, step.offset += offset, step.unit = unit;
-    return step;
+  // Calls f with the address of each of N planes.
+  template <int N, class U, class F>
+  JAXGRAD_INLINE void each_plane(U* array, F f) const {
+    U* first = array + unit + offset * N;
+    JAXGRAD_UNROLL
+    for (int i = 0; i < N; ++i) f(i, first + i * hidden);
   }
 };
 
@@ -51,8 +54,7 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
   }
 
   JAXGRAD_INLINE void start(const SweepArguments<T>& a, int64_t sequence, int unit) {
-    JAXGRAD_UNROLL
-    for (int i = Cell::kStates; i < kCarried; ++i) carry[i] = V{};
+    clear(carry);
     load_planes<Cell::kStates>(carry, a.initial, {a.shape, sequence, unit});
   }
 
@@ -64,62 +66,59 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
     store_planes<kCarried>(a.carried, carry, {a.shape, sequence, unit});
   }
 
- protected:
-  // Calls f with the address of each plane of array[index, N, unit].
-  template <int N, class U, class F>
-  static JAXGRAD_INLINE void each_plane(U* array, At at, F f) {
-    U* first = array + at.unit + at.offset * N;
-    JAXGRAD_UNROLL
-    for (int i = 0; i < N; ++i) f(i, first + i * at.hidden);
-  }
+  JAXGRAD_INLINE void skip() { fetched_flags_ = kDead; }
 
+ protected:
   template <int N, class U>
   static JAXGRAD_INLINE void load_planes(V* to, const U* array, At at) {
-    each_plane<N>(array, at, [&](int i, const U* from) { to[i] = Lanes::load(from); });
+    at.each_plane<N>(array, [&](int i, const U* from) { to[i] = Lanes::load(from); });
   }
 
   template <int N, class U>
   static JAXGRAD_INLINE void store_planes(U* array, const V* from, At at) {
-    each_plane<N>(array, at, [&](int i, U* to) { Lanes::store(to, from[i]); });
+    at.each_plane<N>(array, [&](int i, U* to) { Lanes::store(to, from[i]); });
   }
 
   template <int N>
   static JAXGRAD_INLINE void fetch_planes(typename Lanes::Fetched* to, const T* array, At at) {
-    each_plane<N>(array, at, [&](int i, const T* from) { to[i] = Lanes::fetch(from); });
-  }
-
-  template <int N, class U>
-  static JAXGRAD_INLINE void warm_planes(const U* array, At at) {
-    if (array) each_plane<N>(array, at, [](int, const U* address) { Lanes::warm(address); });
+    at.each_plane<N>(array, [&](int i, const T* from) { to[i] = Lanes::fetch(from); });
   }
 
   JAXGRAD_INLINE void fetch_options(const SweepArguments<T>& a, At at) {
-    if (a.flags) flags_ = a.flags[at.row];
-    if (a.zoneout) load_planes<1>(&zoneout_, a.zoneout, at);
-  }
-
-  static JAXGRAD_INLINE void warm_options(const SweepArguments<T>& a, At at) {
-    if (a.flags) Lanes::warm(a.flags + at.row);
-    warm_planes<1>(a.zoneout, at);
+    fetched_flags_ = 0;
+    if (a.flags) fetched_flags_ = a.flags[at.row];
+    if (a.zoneout) load_planes<1>(&fetched_zoneout_, a.zoneout, at);
   }
 
   template <class Step>
-  JAXGRAD_INLINE void fill_constants(Step& step) const {
+  JAXGRAD_INLINE void prepare_options(Step& step) {
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kParameters; ++i) step.parameters[i] = parameters_[i];
-    step.zoneout = zoneout_;
+    step.zoneout = Lanes::now(fetched_zoneout_);
+    flags_ = Lanes::now(fetched_flags_);
   }
 
-  // A choice, where a product with 0 would let NaN through.
   template <int N>
   static JAXGRAD_INLINE void clear(V (&values)[N]) {
     JAXGRAD_UNROLL
     for (int i = 0; i < N; ++i) values[i] = V{};
   }
 
+  // A choice, where a product with 0 would let NaN through.
+  static JAXGRAD_INLINE V zero_if(bool condition, V x) { return condition ? V{} : x; }
+
+  template <int N>
+  JAXGRAD_INLINE void store_unless_dead(T* array, const V* from, At at) const {
+    at.each_plane<N>(array, [&](int i, T* to) { Lanes::store(to, zero_if(dead(), from[i])); });
+  }
+
+  JAXGRAD_INLINE bool dead() const { return flags_ & kDead; }
+  JAXGRAD_INLINE bool clears() const { return flags_ & kClear; }
+
+ private:
   V parameters_[Cell::kParameters] = {};
-  V zoneout_ = V{} + 1;
-  uint32_t flags_ = 0;
+  V fetched_zoneout_ = V{} + 1;
+  uint32_t fetched_flags_ = kDead, flags_;
 };
 
 template <class Cell, class Lanes>
@@ -131,10 +130,10 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
   using Arguments = ForwardArguments<typename Lanes::T>;
   using Base::carry;
 
-  // Asks for a row that is still some steps away to be brought into cache.
-  static JAXGRAD_INLINE void warm(const Arguments& a, At at) {
-    Base::template warm_planes<Cell::kGates>(a.input, at);
-    Base::warm_options(a, at);
+  // Calls f(array, planes) for each [row, planes, hidden] array that fetch() reads.
+  template <class F>
+  static JAXGRAD_INLINE void each_input(const Arguments& a, F f) {
+    f(a.input, Cell::kGates), f(a.zoneout, 1);
   }
 
   JAXGRAD_INLINE void fetch(const Arguments& a, At at) {
@@ -142,42 +141,33 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
     this->fetch_options(a, at);
   }
 
-  JAXGRAD_INLINE void pass_without_step(const V*, V* sent) { sent[0] = carry[0]; }
-
-  // The part of a step that needs what was fetched, but not the sums.
   JAXGRAD_INLINE void prepare() {
-    this->fill_constants(step_);
+    this->prepare_options(step_);
     JAXGRAD_UNROLL
-    for (int g = 0; g < Cell::kGates; ++g) step_.input[g] = Lanes::widen(input_[g]) + step_.parameters[g];
+    for (int g = 0; g < Cell::kGates; ++g) step_.input[g] = Lanes::now(Lanes::widen(input_[g]) + step_.parameters[g]);
   }
 
   JAXGRAD_INLINE void step(const V* sums, V* sent) {
     JAXGRAD_UNROLL
-    for (int g = 0; g < Cell::kGates; ++g) step_.recurrent[g] = sums[g];
-    if (this->flags_ & kClear) Base::clear(carry), Base::clear(step_.recurrent);
+    for (int g = 0; g < Cell::kGates; ++g) step_.recurrent[g] = Base::zero_if(this->clears(), sums[g]);
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kStates; ++i) step_.state[i] = carry[i];
+    for (int i = 0; i < Cell::kStates; ++i) step_.state[i] = carry[i] = Base::zero_if(this->clears(), carry[i]);
     previous_ = carry[0];
 
     Cell::template forward<Lanes>(step_);
 
-    if (this->flags_ & kDead) {
-      Base::clear(step_.outputs), Base::clear(step_.saved), previous_ = V{};
-    } else {
-      JAXGRAD_UNROLL
-      for (int i = 0; i < Cell::kStates; ++i) carry[i] = step_.state[i];
-    }
+    JAXGRAD_UNROLL
+    for (int i = 0; i < Cell::kStates; ++i) carry[i] = this->dead() ? carry[i] : step_.state[i];
     sent[0] = carry[0];
   }
 
+  // The backward pass discards what it makes of a dead step's `saved`.
   JAXGRAD_INLINE void store(const Arguments& a, At at) const {
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kOutputs; ++i) {
-      Base::template store_planes<1>(a.outputs[i], &step_.outputs[i], at);
-    }
+    for (int i = 0; i < Cell::kOutputs; ++i) this->template store_unless_dead<1>(a.outputs[i], &step_.outputs[i], at);
     if (!a.saved) return;
     Base::template store_planes<Cell::kSaved>(a.saved, step_.saved, at);
-    Base::template store_planes<1>(a.previous, &previous_, at);
+    this->template store_unless_dead<1>(a.previous, &previous_, at);
   }
 
  private:
@@ -195,12 +185,11 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
   using Arguments = BackwardArguments<typename Lanes::T>;
   using Base::carry;
 
-  static JAXGRAD_INLINE void warm(const Arguments& a, At at) {
-    Base::template warm_planes<Cell::kSaved>(a.saved, at);
-    if (Cell::kReadsPrevious) Base::template warm_planes<1>(a.previous, at);
+  template <class F>
+  static JAXGRAD_INLINE void each_input(const Arguments& a, F f) {
+    f(a.saved, Cell::kSaved), f(a.previous, Cell::kReadsPrevious), f(a.zoneout, 1);
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kOutputs; ++i) Base::template warm_planes<1>(a.d_outputs[i], at);
-    Base::warm_options(a, at);
+    for (int i = 0; i < Cell::kOutputs; ++i) f(a.d_outputs[i], 1);
   }
 
   JAXGRAD_INLINE void fetch(const Arguments& a, At at) {
@@ -214,18 +203,16 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
   }
 
   JAXGRAD_INLINE void prepare() {
-    this->fill_constants(step_);
+    this->prepare_options(step_);
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kSaved; ++i) step_.saved[i] = Lanes::widen(saved_[i]);
+    for (int i = 0; i < Cell::kSaved; ++i) step_.saved[i] = Lanes::now(Lanes::widen(saved_[i]));
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kOutputs; ++i) step_.d_outputs[i] = Lanes::widen(d_outputs_[i]);
-    step_.previous = Lanes::widen(previous_);
+    for (int i = 0; i < Cell::kOutputs; ++i) step_.d_outputs[i] = Lanes::now(Lanes::widen(d_outputs_[i]));
+    if (Cell::kReadsPrevious) step_.previous = Lanes::now(Lanes::widen(previous_));
   }
 
   // For sparse cells: zero where the prepared step ignores its sums.
-  JAXGRAD_INLINE V needs_sums() { return this->flags_ & kDead ? V{} + 1 : Cell::template needs_feedback<Lanes>(step_); }
-
-  JAXGRAD_INLINE void pass_without_step(const V* sums, V*) { carry[0] = carry[0] + sums[0]; }
+  JAXGRAD_INLINE V needs_sums() const { return this->dead() ? V{} + 1 : Cell::template needs_feedback<Lanes>(step_); }
 
   JAXGRAD_INLINE void step(const V* sums, V* sent) {
     carry[0] = carry[0] + sums[0];
@@ -234,23 +221,24 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
 
     Cell::template backward<Lanes>(step_);
 
-    if (this->flags_ & kDead) {
-      Base::clear(step_.d_input), Base::clear(step_.d_recurrent);
-    } else {
-      if (this->flags_ & kClear) Base::clear(step_.d_state);
-      JAXGRAD_UNROLL
-      for (int i = 0; i < Cell::kStates; ++i) carry[i] = step_.d_state[i];
-      JAXGRAD_UNROLL
-      for (int i = 0; i < Cell::kLearned; ++i)
-        carry[Cell::kStates + i] = carry[Cell::kStates + i] + step_.d_parameters[i];
-    }
     JAXGRAD_UNROLL
-    for (int g = 0; g < Cell::kGates; ++g) sent[g] = this->flags_ & kClear ? V{} : step_.d_recurrent[g];
+    for (int g = 0; g < Cell::kGates; ++g)
+      sent[g] = Base::zero_if(this->dead() || this->clears(), step_.d_recurrent[g]);
+  }
+
+  // Updates the carry. Apart from step(), since nothing waits for it.
+  JAXGRAD_INLINE void settle() {
+    if (this->dead()) return;
+    JAXGRAD_UNROLL
+    for (int i = 0; i < Cell::kStates; ++i) carry[i] = Base::zero_if(this->clears(), step_.d_state[i]);
+    JAXGRAD_UNROLL
+    for (int i = 0; i < Cell::kLearned; ++i)
+      carry[Cell::kStates + i] = carry[Cell::kStates + i] + step_.d_parameters[i];
   }
 
   JAXGRAD_INLINE void store(const Arguments& a, At at) const {
-    Base::template store_planes<Cell::kGates>(a.d_input, step_.d_input, at);
-    if (Cell::kSplitGradient) Base::template store_planes<Cell::kGates>(a.d_recurrent, step_.d_recurrent, at);
+    this->template store_unless_dead<Cell::kGates>(a.d_input, step_.d_input, at);
+    if (Cell::kSplitGradient) this->template store_unless_dead<Cell::kGates>(a.d_recurrent, step_.d_recurrent, at);
   }
 
  private:
@@ -266,31 +254,28 @@ using Arguments = std::conditional_t<kBackward, BackwardArguments<T>, ForwardArg
 
 struct Place {
   int64_t layer, sequence;
-  int64_t row;  // negative in the pass without a step
+  int64_t row;  // negative in the spare pass
   int unit;
 };
 
-// A whole pass, for schedules that keep the carry in memory. `sums` and `sent` are the sequence's; pass 0 has no sums.
+// A whole pass, for schedules that keep the carry in memory. Both arrays are the sequence's; pass 0 has no sums.
 template <class Units>
 JAXGRAD_INLINE void run_pass(const typename Units::Arguments& a, Place at, const Wide<typename Units::T>* all_sums,
                              typename Units::T* all_sent) {
   Units units;
-  typename Units::V sums[Units::kSums] = {}, sent[Units::kSent] = {};
+  typename Units::V sums[Units::kSums] = {}, sent[Units::kSent];
   all_sums ? units.resume(a, at.sequence, at.unit) : units.start(a, at.sequence, at.unit);
   JAXGRAD_UNROLL
   for (int i = 0; i < Units::kSums; ++i) {
     if (all_sums) sums[i] = Units::Lanes::load(all_sums + i * a.shape.hidden + at.unit);
   }
 
-  if (at.row >= 0) {
-    units.load_parameters(a, at.layer, at.unit);
-    units.fetch(a, {a.shape, at.row, at.unit});
-    units.prepare();
-    units.step(sums, sent);
-    units.store(a, {a.shape, at.row, at.unit});
-  } else {
-    units.pass_without_step(sums, sent);
-  }
+  units.load_parameters(a, at.layer, at.unit);
+  at.row >= 0 ? units.fetch(a, {a.shape, at.row, at.unit}) : units.skip();
+  units.prepare();
+  units.step(sums, sent);
+  if constexpr (Units::kBackward) units.settle();
+  if (at.row >= 0) units.store(a, {a.shape, at.row, at.unit});
 
   units.suspend(a, at.sequence, at.unit);
   JAXGRAD_UNROLL

@@ -54,6 +54,7 @@ def test_golden(name, implementation, dtype):
         (1, 9, 2, 16, "bfloat16"),
         (2, 131, 6, 1, "float32"),
         (4, 300, 8, 1, "bfloat16"),
+        (7, 75, 5, 1, "float32"),
         (17, 261, 3, 80, "bfloat16"),
         (17, 5, 2, 7, "float64"),
         (31, 300, 2, 64, "float16"),
@@ -69,7 +70,7 @@ def test_widths(kind, taps, steps, heads, depth, dtype):
 
 
 @both
-def test_a_filter_too_long_for_shared_memory(kind):
+def test_a_filter_too_long_for_registers(kind):
     """Without a softmax, only the last few taps of a causal filter matter to a short sequence."""
     x, weights = arguments(kind, (2,), 4, 2, 4, 2500)
     got = pull_back(functools.partial(OPS[kind], softmax=False, implementation="kernel"), (x, weights))
@@ -132,9 +133,9 @@ def test_padding_is_never_read(kind, dtype, renormalize):
     assert not any(np.asarray(a)[dead].any() for a in (y, *gradients) if a.ndim > 2)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_nan_stays_inside_its_window(dtype):
-    x, weights = arguments("dynamic", (), 150, 2, 16, 3, dtype)
+@pytest.mark.parametrize(("dtype", "heads"), [("float32", 2), ("bfloat16", 2), ("float32", 32)])
+def test_nan_stays_inside_its_window(dtype, heads):
+    x, weights = arguments("dynamic", (), 150, heads, 32 // heads, 3, dtype)
     d_y = x.copy()
     x[20, 3], d_y[130, 20] = np.nan, np.nan
     y, (d_x, _) = assert_matches_reference(jg.dynamic_conv, (x, weights), dtype, d_y)

@@ -61,6 +61,13 @@ Failure launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream, c
   return failure_of(cudaLaunchKernelEx(LaunchConfig(grid, stream).get(), kernel, arguments...));
 }
 
+// The exponent of the least power of two that is at least `count`, but at most `most`.
+inline int bits_for(int64_t count, int most) {
+  int bits = 0;
+  while (bits < most && (1 << bits) < count) ++bits;
+  return bits;
+}
+
 __device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 }  // namespace jaxgrad::cuda

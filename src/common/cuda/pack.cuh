@@ -59,6 +59,18 @@ __device__ __forceinline__ To bit_cast(const From& from) {
   return to;
 }
 
+// Over groups of `lanes` neighbouring lanes, a power of two. All get the same bits.
+template <class T, class Op>
+__device__ __forceinline__ T reduce_lanes(T x, int lanes, Op op) {
+  for (int distance = 1; distance < lanes; distance *= 2) x = op(x, __shfl_xor_sync(~0u, x, distance));
+  return x;
+}
+
+template <class T>
+__device__ __forceinline__ T sum_lanes(T x, int lanes) {
+  return reduce_lanes(x, lanes, [](T a, T b) { return a + b; });
+}
+
 // N elements of T as they lie in memory. 16-bit ones stay two to a register until they are widened.
 template <class T, int N>
 using Stored = std::conditional_t<sizeof(T) == 2 && N % 2 == 0, Pack<uint32_t, (N + 1) / 2>, Pack<T, N>>;

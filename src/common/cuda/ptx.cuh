@@ -23,7 +23,9 @@ JAXGRAD_PTX uint32_t shared_address(const void* pointer) { return __cvta_generic
 template <class T>
 JAXGRAD_PTX T load_shared(uint32_t from) {
   Words<sizeof(T) / 4> x;
-  if constexpr (sizeof(T) == 8) {
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x[0]) : "r"(from) : "memory");
+  } else if constexpr (sizeof(T) == 8) {
     asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(from) : "memory");
   } else {
     asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
@@ -55,19 +57,15 @@ JAXGRAD_PTX void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Makes the compiler compute x by here, and not later on a path that others wait for.
-JAXGRAD_PTX uint32_t settled(uint32_t x) {
-  asm volatile("" : "+r"(x));
-  return x;
+// Makes the compiler keep x in a register, and not work it out or load it again each time round a loop. To the
+// compiler a shuffle is opaque, even one that moves nothing. All of a warp's lanes must call it together.
+template <class T>
+JAXGRAD_PTX T settled(T x) {
+  return __shfl_xor_sync(~0u, x, 0);
 }
 
 JAXGRAD_PTX float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-JAXGRAD_PTX float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -181,12 +179,15 @@ JAXGRAD_PTX bool phase_ended(uint32_t barrier, uint32_t parity) {
 // spent descheduled in favour of another process does not run the clock down.
 template <class Ready>
 JAXGRAD_PTX void wait_until(Ready ready) {
-  constexpr int kTickBits = 27, kTicks = 150, kPollsBeforeClock = 64;  // a tick is 0.134 s
-  // One register holds it all: the count of polls, and then of ticks, whose parity follows the clock's.
-  for (uint32_t count = 0; !ready();) {
-    if (count < kPollsBeforeClock || (nanoseconds() >> kTickBits ^ count) & 1) ++count;
-    if (count > kPollsBeforeClock + kTicks) __trap();
+  constexpr int kTickBits = 27, kTicks = 150, kPollsALook = 64;  // a tick is 0.134 s
+#pragma unroll 1
+  for (uint32_t ticks = 0; ticks < kTicks; ticks += (nanoseconds() >> kTickBits ^ ticks) & 1) {
+#pragma unroll 1
+    for (int poll = 0; poll < kPollsALook; ++poll) {
+      if (ready()) return;
+    }
   }
+  __trap();
 }
 
 }  // namespace jaxgrad::cuda

@@ -1,5 +1,5 @@
 #include "common/cpu/simd.h"
-#include "conv/filter.h"
+#include "conv/filter_rows.h"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
@@ -42,20 +42,19 @@ T dot(const T* a, const T* b, int size) {
 }
 
 template <class T>
-Filter<T> normalised(const Arguments<T>& a, const FilterRow<T>& row, T* work) {
-  const Filter<T> filter(a, row.item, row.step, row.head);
-  for (int k = 0; k < a.taps; ++k) work[k] = row.weights[k];
-  filter.normalise(work);
-  return filter;
-}
+struct Unconverted {
+  static T widen(T x) { return x; }
+  static T narrow(T x) { return x; }
+};
 
 }  // namespace
 
 template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::make_filters(const Arguments<T>& a, int64_t begin, int64_t end, T* work) {
-  for (int64_t i = begin; i < end; ++i) {
-    const FilterRow<T> row(a, i, false);
-    if (row.live) normalised(a, row, work).drop(work, [&](int k, T tap) { store_tap(a, i, k, tap); });
+JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::process_filters(const Arguments<T>& a, bool gradient, int64_t begin,
+                                                            int64_t end, T* work) {
+  for (int64_t row = begin; row < end; ++row) {
+    gradient ? process_filter_row<true, Unconverted<T>>(a, row, AllTaps{a.taps}, work, work + a.taps)
+             : process_filter_row<false, Unconverted<T>>(a, row, AllTaps{a.taps}, work, work + a.taps);
   }
 }
 
@@ -109,17 +108,6 @@ JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::correlate(const Arguments<T>& a, int
         }
       }
     }
-  }
-}
-
-template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::pull_back_filters(const Arguments<T>& a, int64_t begin, int64_t end,
-                                                              T* work) {
-  for (int64_t i = begin; i < end; ++i) {
-    const FilterRow<T> row(a, i, true);
-    T* gradient = (a.dynamic ? a.d_weights : a.d_chunks) + i * a.taps;
-    for (int k = 0; k < a.taps; ++k) gradient[k] = load_tap_gradient(a, i, k);
-    if (row.live) normalised(a, row, work).pull_back(work, gradient);
   }
 }
 

@@ -1,263 +1,346 @@
-// The banded schedule: one pass each way, for 16-bit types. A block takes one head through one chunk of steps, and each
-// warp's 16 steps are a small banded matrix times a window of rows, on the tensor cores.
-#include "common/cuda/launch.cuh"
+// The banded schedule: one pass each way, for 16-bit types. A block takes one head through one chunk of steps. Each
+// warp's 16 steps are a small banded matrix, made in registers, times a window of rows, on the tensor cores.
 #include "common/cuda/ptx.cuh"
-#include "conv/filter.h"
+#include "conv/cuda/taps.cuh"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
 namespace {
 
-using namespace cuda;
-
-constexpr int kBlock = kChunk / 16 * 32;
 constexpr int kSlab = 64;              // channels at a time
 constexpr int kRowStride = kSlab + 8;  // the padding keeps ldmatrix off its own banks
+constexpr int kRowBytes = 2 * kRowStride;
 
-// Sizes and byte offsets in shared memory.
-struct Layout {
-  int window;  // rows that a warp reads: 15 + taps, rounded up to 16
-  int tile_rows, band_stride, filter_rows, filter_stride;
-  int inputs_at, band_at, filters_at, gradients_at, bytes;
-  uint32_t inverse_taps;
+__device__ int lane() { return threadIdx.x % 32; }
+__device__ int warp_row() { return threadIdx.x / 32 * 16; }
 
-  Layout(int taps, bool backward)
-      : window(round_up(15 + taps, 16)),
-        tile_rows(kChunk - 16 + window),
-        band_stride(window + 8),
-        filter_rows(backward ? kChunk + taps - 1 : kChunk),
-        filter_stride(taps | 1),
-        inputs_at(tile_rows * kRowStride * 2),
-        band_at(inputs_at * (1 + backward)),
-        filters_at(band_at + kChunk * band_stride * 2),
-        gradients_at(filters_at + filter_rows * filter_stride * 4),
-        bytes(gradients_at + backward * kChunk * filter_stride * 4),
-        inverse_taps((1 << 20) / taps + 1) {}
-};
-
-template <class T>
-__device__ __noinline__ float exact_sum(const T* band, const T* column, int taps) {
-  float sum = 0;
-  for (int k = 0; k < taps; ++k) sum += widen(band[k]) * widen(column[k * kRowStride]);
-  return sum;
+// This lane's address for ldmatrix of the 16 × 16 block whose corner is at (row, column).
+__device__ uint32_t block_at(uint32_t matrix, int row_bytes, int row, int column) {
+  return matrix + (row + lane() % 16) * row_bytes + (column + lane() / 16 * 8) * 2;
 }
 
-template <class T, bool kBackward>
+// What the two directions share. A warp's band has kBlocks blocks of 16 columns.
+template <class T, int kBlocks>
 class Chunk {
- public:
-  __device__ Chunk(const Arguments<T>& a, const Layout& layout, uint8_t* memory)
+ protected:
+  using Taps = BandTaps<16 * kBlocks>;
+  using Band = Pack<Pack<float, Taps::kSlots>, 2>;  // a lane's part of two rows, 8 apart
+  using Sums = Pack<Pack<float, 4>, kSlab / 8>;
+  static constexpr int kHalo = 16 * (kBlocks - 1);
+
+  __device__ explicit Chunk(const Arguments<T>& a)
       : a_(a),
-        layout_(layout),
         head_(blockIdx.x % a.heads),
         item_(blockIdx.x / a.heads / uint32_t(a.chunks())),
-        first_((blockIdx.x / a.heads - item_ * a.chunks()) * kChunk),
-        pass_(a, item_, kBackward),
-        tile_(reinterpret_cast<T*>(memory)),
-        inputs_(reinterpret_cast<T*>(memory + layout.inputs_at)),
-        band_(reinterpret_cast<T*>(memory + layout.band_at)),
-        filters_(reinterpret_cast<float*>(memory + layout.filters_at)),
-        gradients_(reinterpret_cast<float*>(memory + layout.gradients_at)) {}
+        first_(int64_t(blockIdx.x / a.heads - item_ * a.chunks()) * kChunk),
+        bounds_(a.bounds_of(item_)) {}
 
-  __device__ void run() const {
-    for (int slab = 0; slab < a_.depth; slab += kSlab) {
-      const int channel = head_ * a_.depth + slab, width = lesser(kSlab, a_.depth - slab);
-      if (slab > 0) __syncthreads();
-      request_rows(tile_, pass_.from + channel, pass_.readable, pass_.padding, width);
-      if (kBackward)
-        request_rows(inputs_, a_.x + item_ * a_.inputs * a_.channels() + channel, pass_.live, a_.padding, width);
-      if (slab == 0) make_band();
-      wait_for_copies();
-      __syncthreads();
-      if (kBackward) correlate(width, slab == 0);
-      convolve(channel, width);
-    }
-    if (kBackward) pull_back_filters();
-  }
-
- private:
-  using Sums = Pack<Pack<float, 4>, kSlab / 8>;
-
-  static __device__ int lane() { return threadIdx.x % 32; }
-  static __device__ int warp_row() { return threadIdx.x / 32 * 16; }
-
-  // The backward pass needs the filters of all the rows that it reads.
-  __device__ int lead() const { return kBackward ? pass_.padding : 0; }
-  __device__ bool is_output(int64_t step) const { return (kBackward ? pass_.readable : pass_.live).holds(step); }
-
-  __device__ void request_rows(T* tile, const T* from, Span real, int padding, int width) const {
-    const int column = threadIdx.x % 8 * 8;
-    if (column >= width) return;
-    for (int row = threadIdx.x / 8; row < layout_.tile_rows; row += kBlock / 8) {
-      const int64_t step = first_ - padding + row;
-      const uint32_t to = shared_address(tile + row * kRowStride + column);
-      real.holds(step) ? copy_async(to, from + step * a_.channels() + column) : store_shared(to, Words<4>{});
-    }
-  }
-
-  __device__ int row_of(int element) const { return element * layout_.inverse_taps >> 20; }
-
-  __device__ void load_weights() const {
-    constexpr int kAtOnce = 8;
-    const int stride = a_.dynamic ? a_.heads * a_.taps : 0, count = layout_.filter_rows * a_.taps;
-    const int64_t first = first_ - lead();
-    const T* weights = a_.weights + head_ * a_.taps +
-                       (a_.dynamic ? (item_ * a_.steps + first) * stride : item_ / a_.batch * a_.heads * a_.taps);
-    for (int base = threadIdx.x; base < count; base += kAtOnce * kBlock) {
-      const auto loaded = generate<kAtOnce>([&](int i) {
-        const int element = base + i * kBlock, row = row_of(element);
-        return element < count && is_output(first + row) ? weights[int64_t(row) * stride + (element - row * a_.taps)]
-                                                         : T{};
-      });
+  // `array` is [item, rows, channels]. Rows that are not `real` become zeros.
+  template <int kRows, int kThreads>
+  __device__ void request_rows(uint32_t tile, const T* array, int64_t rows, Span real, int64_t first, int slab) const {
+    const int column = threadIdx.x % 8 * 8, row = threadIdx.x / 8;
+    const int begin = clamp(real.begin - first, kRows) - row,
+              end = slab + column < a_.depth ? clamp(real.end - first, kRows) - row : 0;
+    const T* from = array + (item_ * rows + first + row) * a_.channels() + (head_ * a_.depth + slab + column);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int element = base + i * kBlock;
-        if (element < count) filters_[element + row_of(element) * (layout_.filter_stride - a_.taps)] = widen(loaded[i]);
+    for (int i = 0; i < kRows; i += kThreads / 8) {
+      const uint32_t to = tile + (row + i) * kRowBytes + column * 2;
+      if (i >= begin && i < end) {
+        copy_async(to, from + int64_t(i) * a_.channels());
+      } else if (row + i < kRows) {
+        store_shared(to, Words<4>{});
       }
     }
   }
 
-  // Row r of the band holds, from column r % 16 on, the weights of the rows that result r reads.
-  __device__ void make_band() const {
-    for (int at = threadIdx.x * 8; at < kChunk * layout_.band_stride; at += kBlock * 8)
-      store_shared(shared_address(band_ + at), Words<4>{});
-    load_weights();
-    __syncthreads();
-    const int row = threadIdx.x;
-    if (row >= layout_.filter_rows || !is_output(first_ - lead() + row)) return;
-    const Filter<T> filter(a_, item_, first_ - lead() + row, head_);
-    filter.normalise(filters_ + row * layout_.filter_stride);
-    filter.drop(filters_ + row * layout_.filter_stride, [&](int k, float tap) {
-      const uint32_t result = kBackward ? row + k - (a_.taps - 1) : row, read = kBackward ? row : row + k;
-      if (result < kChunk) band_[result * layout_.band_stride + read - result / 16 * 16] = narrow<T>(tap);
+  static __device__ int clamp(int64_t x, int most) { return lesser<int64_t>(greater<int64_t>(x, 0), most); }
+  static __device__ int band_row(int half) { return lane() / 4 + 8 * half; }
+
+  __device__ Filter<T, Taps> filter(int64_t first_step, int half) const {
+    const int64_t step = first_step + warp_row() + band_row(half);
+    return {a_, Taps(band_row(half)), item_, step, head_, bounds_.outputs.holds(step)};
+  }
+
+  __device__ int64_t dynamic_offset(int64_t step) const {
+    return ((item_ * a_.steps + step) * a_.heads + head_) * a_.taps;
+  }
+
+  __device__ Band normalised_band(int64_t first_step) const {
+    // All loads are under way before the first is used.
+    const auto loaded = generate<2>([&](int half) {
+      const int64_t step = first_step + warp_row() + band_row(half);
+      const T* weights = a_.weights + (a_.dynamic ? dynamic_offset(step)
+                                                  : (item_ / uint32_t(a_.batch) * a_.heads + head_) * int64_t(a_.taps));
+      const uint32_t count = bounds_.outputs.holds(step) ? a_.taps : 0;
+      Pack<uint32_t, Taps::kSlots> bits;
+      Taps(band_row(half)).each([&](int slot, int k) { bits[slot] = uint32_t(k) < count ? weights[k].bits : 0; });
+      return bits;
+    });
+    Band band;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      band[half] = generate<Taps::kSlots>([&](int slot) { return widen(T{uint16_t(loaded[half][slot])}); });
+      filter(first_step, half).normalise(band[half].at);
+    }
+    return band;
+  }
+
+  // As mma's first operand, after dropout.
+  __device__ Pack<Words<4>, kBlocks> fragments(Band band, int64_t first_step) const {
+    filter(first_step, 0).drop(band[0].at), filter(first_step, 1).drop(band[1].at);
+    return generate<kBlocks>([&](int block) {
+      return generate<4>([&](int i) {
+        const int slot = 4 * block + i / 2 * 2;
+        return narrow<T, 2>({band[i % 2][slot], band[i % 2][slot + 1]})[0];
+      });
     });
   }
 
-  __device__ Sums multiply(int width) const {
+  // band · tile[warp's row on]. Row r of the band has its taps from column r + shift on.
+  __device__ Sums multiply(const Pack<Words<4>, kBlocks>& band, uint32_t tile, int shift) const {
     Sums sums = {};
-    for (int k = 0; k < layout_.window; k += 16) {
-      const auto band =
-          load_matrices(shared_address(band_ + (warp_row() + lane() % 16) * layout_.band_stride + k + lane() / 16 * 8));
 #pragma unroll
-      for (int n = 0; n < kSlab / 16; ++n) {
-        if (n * 16 >= width) break;
-        const auto rows = load_transposed_matrices(
-            shared_address(tile_ + (warp_row() + k + lane() % 16) * kRowStride + n * 16 + lane() / 16 * 8));
-        mma<T>(sums[2 * n], band, rows[0], rows[1]), mma<T>(sums[2 * n + 1], band, rows[2], rows[3]);
+    for (int i = 0; i < kBlocks * kSlab / 16; ++i) {
+      const int block = i / (kSlab / 16), n = i % (kSlab / 16);
+      const auto rows = load_transposed_matrices(block_at(tile, kRowBytes, warp_row() + 16 * block, 16 * n));
+      mma<T>(sums[2 * n], band[block], rows[0], rows[1]), mma<T>(sums[2 * n + 1], band[block], rows[2], rows[3]);
+    }
+    float zero = 0;
+#pragma unroll
+    for (int i = 0; i < kSlab / 2; ++i) zero += sums[i / 4][i % 4] * 0;
+    return __all_sync(~0u, zero == 0) ? sums : multiply_tap_by_tap(band, tile, shift);
+  }
+
+  // The band's zeros would spread a NaN or an infinity beyond its window, so a warp that meets one does without mma.
+  __device__ Sums multiply_tap_by_tap(const Pack<Words<4>, kBlocks>& band, uint32_t tile, int shift) const {
+    Sums sums = {};
+#pragma unroll 1
+    for (int column = 0; column < 16 * kBlocks; ++column) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint32_t word = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * kBlocks; ++i) word = i == column / 8 ? band[i / 2][i % 2 * 2 + half] : word;
+        const float tap = widen(T{uint16_t(__shfl_sync(~0u, word, column % 8 / 2, 4) >> column % 2 * 16)});
+        if (uint32_t(column - shift - band_row(half)) >= a_.taps) continue;
+#pragma unroll
+        for (int n = 0; n < kSlab / 8; ++n) {
+          const auto x =
+              widen<T, 2>(load_shared<Words<1>>(tile + (warp_row() + column) * kRowBytes + n * 16 + lane() % 4 * 4));
+          sums[n][2 * half] += tap * x[0], sums[n][2 * half + 1] += tap * x[1];
+        }
       }
     }
     return sums;
   }
 
-  // The band's zeros would spread a NaN or an infinity beyond its window. Such a warp does its sums again, tap by tap.
-  __device__ void confine_non_finite(Sums& sums) const {
-    float zero = 0;
-#pragma unroll
-    for (int i = 0; i < kSlab / 2; ++i) zero += sums[i / 4][i % 4] * 0;
-    if (zero == 0) return;
-#pragma unroll
-    for (int i = 0; i < kSlab / 2; ++i) {
-      const int row = warp_row() + lane() / 4 + i % 4 / 2 * 8, column = i / 4 * 8 + lane() % 4 * 2 + i % 2;
-      sums[i / 4][i % 4] =
-          exact_sum(band_ + row * layout_.band_stride + row % 16, tile_ + row * kRowStride + column, a_.taps);
-    }
-  }
-
-  // The results pass through the tile, so that they leave in whole lines.
-  __device__ void convolve(int channel, int width) const {
-    Sums sums = multiply(width);
-    confine_non_finite(sums);
-    __syncthreads();
+  // The results pass through the warp's rows of a tile that is no longer read, so that they leave in whole lines.
+  __device__ void store_rows(const Sums& sums, uint32_t tile, T* array, int64_t rows, Span live, int slab) const {
 #pragma unroll
     for (int i = 0; i < kSlab / 4; ++i) {
-      T* to = tile_ + (warp_row() + lane() / 4 + i % 2 * 8) * kRowStride + i / 2 * 8 + lane() % 4 * 2;
-      store<2>(to, Pack<float, 2>{sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]});
+      const uint32_t to = tile + (warp_row() + band_row(i % 2)) * kRowBytes + i / 2 * 16 + lane() % 4 * 4;
+      store_shared(to, narrow<T, 2>({sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]}));
     }
     __syncwarp();
-    const int column = lane() % 8 * 8;
+    const int column = lane() % 8 * 8, row = warp_row() + lane() / 8;
+    const int begin = clamp(live.begin - first_, kChunk) - row, end = clamp(live.end - first_, kChunk) - row;
+    const int existing = slab + column < a_.depth ? clamp(rows - first_, kChunk) - row : 0;
+    T* to = array + (item_ * rows + first_ + row) * a_.channels() + (head_ * a_.depth + slab + column);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = warp_row() + i * 4 + lane() / 8;
-      const auto words = load_shared<Words<4>>(shared_address(tile_ + row * kRowStride + column));
-      if (first_ + row >= pass_.rows || column >= width) continue;
-      store_stored<8>(pass_.to + (first_ + row) * a_.channels() + channel + column,
-                      pass_.live.holds(first_ + row) ? words : Words<4>{});
-    }
-  }
-
-  // d_y · xᵀ over the window, of which the band is the filters' gradient.
-  __device__ void correlate(int width, bool is_first_slab) const {
-    for (int n = 0; n < layout_.window; n += 16) {
-      Pack<float, 4> dots[2] = {};
-#pragma unroll
-      for (int c = 0; c < kSlab; c += 16) {
-        if (c >= width) break;
-        const auto d_y = load_matrices(
-            shared_address(tile_ + (lead() + warp_row() + lane() % 16) * kRowStride + c + lane() / 16 * 8));
-        const auto x =
-            load_matrices(shared_address(inputs_ + (warp_row() + n + lane() % 16) * kRowStride + c + lane() / 16 * 8));
-        mma<T>(dots[0], d_y, x[0], x[2]), mma<T>(dots[1], d_y, x[1], x[3]);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int row = lane() / 4 + i % 4 / 2 * 8;
-        const uint32_t tap = n + i / 4 * 8 + lane() % 4 * 2 + i % 2 - row;
-        if (tap >= a_.taps) continue;
-        float& gradient = gradients_[(warp_row() + row) * layout_.filter_stride + tap];
-        gradient = is_first_slab ? dots[i / 4][i % 4] : gradient + dots[i / 4][i % 4];
-      }
-    }
-  }
-
-  __device__ void pull_back_filters() const {
-    const int row = threadIdx.x, stride = layout_.filter_stride;
-    if (row < kChunk && is_output(first_ + row)) {
-      Filter<T>(a_, item_, first_ + row, head_)
-          .pull_back(filters_ + (lead() + row) * stride, gradients_ + row * stride);
-    }
-    __syncthreads();
-    const auto gradient = [&](int row, int k) { return is_output(first_ + row) ? gradients_[row * stride + k] : 0; };
-    if (a_.dynamic) {
-      T* to = a_.d_weights + ((item_ * a_.steps + first_) * a_.heads + head_) * a_.taps;
-      const int count = lesser<int64_t>(kChunk, a_.steps - first_) * a_.taps;
-      for (int element = threadIdx.x; element < count; element += kBlock) {
-        const int row = row_of(element), k = element - row * a_.taps;
-        to[int64_t(row) * a_.heads * a_.taps + k] = narrow<T>(gradient(row, k));
-      }
-      return;
-    }
-    for (int k = threadIdx.x / 32; k < a_.taps; k += kBlock / 32) {
-      float sum = 0;
-#pragma unroll
-      for (int row = 0; row < kChunk; row += 32) sum += gradient(row + lane(), k);
-#pragma unroll
-      for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-      if (lane() == 0) a_.d_chunks[int64_t(blockIdx.x) * a_.taps + k] = sum;
+    for (int i = 0; i < 16; i += 4) {
+      const auto words =
+          i >= begin && i < end ? load_shared<Words<4>>(tile + (row + i) * kRowBytes + column * 2) : Words<4>{};
+      if (i < existing) store_stored<8>(to + int64_t(i) * a_.channels(), words);
     }
   }
 
   const Arguments<T>& a_;
-  const Layout& layout_;
   const int head_;
-  const int64_t item_, first_;
-  const Pass<T> pass_;
-  T *const tile_, *const inputs_, *const band_;
-  float *const filters_, *const gradients_;
+  const uint32_t item_;
+  const int64_t first_;
+  const Bounds bounds_;
 };
 
-template <class T, bool kBackward>
-__global__ __launch_bounds__(kBlock, 4) void banded(const __grid_constant__ Arguments<T> a,
-                                                    const __grid_constant__ Layout layout) {
+template <class T, int kBlocks>
+class Forward : Chunk<T, kBlocks> {
+  using B = Chunk<T, kBlocks>;
+  using B::a_, B::bounds_, B::first_;
+
+ public:
+  static constexpr int kThreads = 2 * kChunk, kRows = kChunk + B::kHalo, kSharedBytes = kRows * kRowBytes,
+                       kResident = 4;
+
+  __device__ explicit Forward(const Arguments<T>& a) : B(a) {}
+
+  __device__ void run(uint32_t tile) const {
+    const auto request = [&](int slab) {
+      B::template request_rows<kRows, kThreads>(tile, a_.x, a_.inputs, bounds_.inputs, first_ - a_.padding, slab);
+    };
+    request(0);
+    const auto band = B::fragments(B::normalised_band(first_), first_);
+    for (int slab = 0; slab < a_.depth; slab += kSlab) {
+      if (slab > 0) __syncthreads(), request(slab);
+      wait_for_copies();
+      __syncthreads();
+      const auto sums = B::multiply(band, tile, 0);
+      __syncthreads();
+      B::store_rows(sums, tile, a_.y, a_.steps, bounds_.outputs, slab);
+    }
+  }
+};
+
+// The chunk's rows of d_x need the filters of a few more steps, so there are a few more warps. Their bands meet in
+// shared memory, to be read transposed. A warp's steps start at `first_step_` + its row, and the columns of its band
+// at the chunk's row + its row − kHalo.
+template <class T, int kBlocks>
+class Backward : Chunk<T, kBlocks> {
+  using B = Chunk<T, kBlocks>;
+  using Band = typename B::Band;
+  using B::a_, B::bounds_, B::first_, B::kHalo;
+  static constexpr int kSteps = kChunk + kHalo, kInputs = kSteps + kHalo, kBandBytes = 2 * (16 * kBlocks + 8);
+
+ public:
+  static constexpr int kThreads = 2 * kSteps, kSharedBytes = (kSteps + kInputs) * kRowBytes + kSteps * kBandBytes,
+                       kResident = 3;
+
+  __device__ explicit Backward(const Arguments<T>& a) : B(a), first_step_(first_ + a.padding - kHalo) {}
+
+  __device__ void run(uint32_t d_y) const {
+    const uint32_t x = d_y + kSteps * kRowBytes, bands = x + kInputs * kRowBytes;
+    request(d_y, x, 0);
+    const Band normalised = B::normalised_band(first_step_);
+    share_band(B::fragments(normalised, first_step_), bands);
+
+    // The filters' gradient first, so that its registers are free for that of x. With several slabs d_y is read twice.
+    Band gradient = {};
+    for (int slab = 0; slab < a_.depth; slab += kSlab) {
+      if (slab > 0) __syncthreads(), request(d_y, x, slab);
+      wait_for_copies();
+      __syncthreads();
+      correlate(gradient, d_y, x);
+    }
+    B::filter(first_step_, 0).pull_back(normalised[0].at, gradient[0].at);
+    B::filter(first_step_, 1).pull_back(normalised[1].at, gradient[1].at);
+    a_.dynamic ? store_each_step(gradient) : store_sum_of_steps(gradient, x);
+
+    const int last = (a_.depth - 1) / kSlab * kSlab;
+    for (int slab = last; slab >= 0; slab -= kSlab) {
+      __syncthreads();
+      if (slab < last) request_d_y(d_y, slab), wait_for_copies(), __syncthreads();
+      if (warp_row() >= kChunk) continue;
+      const auto sums = B::multiply(transposed_band(bands), d_y, kHalo + 1 - a_.taps);
+      B::store_rows(sums, x, a_.d_x, a_.inputs, bounds_.inputs, slab);
+    }
+  }
+
+ private:
+  __device__ void request_d_y(uint32_t d_y, int slab) const {
+    B::template request_rows<kSteps, kThreads>(d_y, a_.d_y, a_.steps, needed(bounds_.outputs, a_.taps - 1 - a_.padding),
+                                               first_step_, slab);
+  }
+
+  __device__ void request(uint32_t d_y, uint32_t x, int slab) const {
+    request_d_y(d_y, slab);
+    B::template request_rows<kInputs, kThreads>(x, a_.x, a_.inputs, needed(bounds_.inputs, a_.padding), first_ - kHalo,
+                                                slab);
+  }
+
+  // The real rows within a filter's reach of the chunk.
+  __device__ Span needed(Span real, int before) const {
+    return {greater(real.begin, first_ - before), lesser(real.end, first_ - before + kChunk + a_.taps - 1)};
+  }
+
+  __device__ void share_band(const Pack<Words<4>, kBlocks>& band, uint32_t bands) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      store_shared(bands + (warp_row() + B::band_row(i % 2)) * kBandBytes + i / 2 * 16 + lane() % 4 * 4,
+                   band[i / 4][i % 4]);
+    }
+  }
+
+  __device__ Pack<Words<4>, kBlocks> transposed_band(uint32_t bands) const {
+    return generate<kBlocks>([&](int block) {
+      const auto m = load_transposed_matrices(block_at(bands, kBandBytes, warp_row() + 16 * block, kHalo - 16 * block));
+      return Words<4>{m[0], m[2], m[1], m[3]};
+    });
+  }
+
+  // d_y · xᵀ, of which the band is the filters' gradient.
+  __device__ void correlate(Band& gradient, uint32_t d_y, uint32_t x) const {
+#pragma unroll
+    for (int c = 0; c < kSlab; c += 16) {
+      const auto upstream = load_matrices(block_at(d_y, kRowBytes, warp_row(), c));
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const auto rows = load_matrices(block_at(x, kRowBytes, warp_row() + 16 * block, c));
+#pragma unroll
+        for (int n = 0; n < 2; ++n) {
+          const auto at = [&](int i) -> float& { return gradient[i / 2][4 * block + 2 * n + i % 2]; };
+          auto dots = generate<4>([&](int i) { return at(i); });
+          mma<T>(dots, upstream, rows[n], rows[n + 2]);
+          at(0) = dots[0], at(1) = dots[1], at(2) = dots[2], at(3) = dots[3];
+        }
+      }
+    }
+  }
+
+  // Calls put(row, tap, gradient) for those of the warp's steps that are the chunk's own, and under `rows` in it.
+  template <class Put>
+  __device__ void each_own(const Band& gradient, int rows, Put put) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = a_.padding - kHalo + warp_row() + B::band_row(half), count = row < rows ? a_.taps : 0;
+      typename B::Taps(B::band_row(half)).each([&](int slot, int k) {
+        if (uint32_t(k) < count) put(row, k, gradient[half][slot]);
+      });
+    }
+  }
+
+  __device__ void store_each_step(const Band& gradient) const {
+    T* first = a_.d_weights + B::dynamic_offset(first_);
+    const int64_t stride = a_.heads * a_.taps;
+    each_own(gradient, B::clamp(a_.steps - first_, kChunk),
+             [&](int row, int k, float d) { (first + row * stride)[k] = narrow<T>(d); });
+  }
+
+  __device__ void store_sum_of_steps(const Band& gradient, uint32_t free_tile) const {
+    constexpr int kStride = 4 * kMostBandedTaps;
+    __syncthreads();
+    each_own(gradient, kChunk, [&](int row, int k, float d) { store_shared(free_tile + row * kStride + 4 * k, d); });
+    __syncthreads();
+    for (int k = threadIdx.x / 32; k < a_.taps; k += kThreads / 32) {
+      float sum = 0;
+#pragma unroll
+      for (int row = 0; row < kChunk; row += 32)
+        sum += load_shared<float>(free_tile + (row + lane()) * kStride + 4 * k);
+      sum = sum_lanes(sum, 32);
+      if (lane() == 0) a_.d_chunks[int64_t(blockIdx.x) * a_.taps + k] = sum;
+    }
+  }
+
+  const int64_t first_step_;
+};
+
+template <class Direction, class T>
+__global__ __launch_bounds__(Direction::kThreads,
+                             Direction::kResident) void banded(const __grid_constant__ Arguments<T> a) {
   extern __shared__ __align__(16) uint8_t memory[];
-  Chunk<T, kBackward>(a, layout, memory).run();
+  Direction(a).run(shared_address(memory));
+}
+
+template <class Direction, class T>
+Failure launch_direction(const Arguments<T>& a, Stream stream) {
+  return launch(banded<Direction, T>, {a.items() * a.chunks() * a.heads, Direction::kThreads, Direction::kSharedBytes},
+                stream, a);
 }
 
 }  // namespace
 
 template <class T>
 Failure launch_banded(const Arguments<T>& a, bool backward, Stream stream) {
-  const Layout layout(a.taps, backward);
-  return launch(backward ? banded<T, true> : banded<T, false>, {a.items() * a.chunks() * a.heads, kBlock, layout.bytes},
-                stream, a, layout);
+  if (a.taps <= 17)
+    return backward ? launch_direction<Backward<T, 2>>(a, stream) : launch_direction<Forward<T, 2>>(a, stream);
+  return backward ? launch_direction<Backward<T, 3>>(a, stream) : launch_direction<Forward<T, 3>>(a, stream);
 }
 
 template Failure launch_banded(const Arguments<BFloat16>&, bool, Stream);

@@ -1,74 +1,38 @@
 // The direct schedule, for any type and size: filters go through scratch memory, and threads slide windows of rows
 // through their registers.
-#include "common/cuda/launch.cuh"
-#include "common/cuda/pack.cuh"
-#include "conv/filter.h"
+#include "conv/cuda/taps.cuh"
+#include "conv/filter_rows.h"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
 namespace {
 
-using namespace cuda;
-
 constexpr int kBlock = 128;
 constexpr int kWindow = 8;  // steps of one thread, in convolve
 constexpr int kTile = 4;    // steps and taps of one thread, in the correlations
 
-// A block copies some rows of weights in with neighbouring threads on neighbouring taps, and then gives each row to one
-// thread. The odd stride keeps those threads off each other's banks.
+template <class T>
+struct Convert {
+  static __device__ Wide<T> widen(T x) { return cuda::widen(x); }
+  static __device__ T narrow(Wide<T> x) { return cuda::narrow<T>(x); }
+};
+
+constexpr int kTapsALane = kMostHeldTaps / 32;
+
 template <class T, bool kGradient>
-__global__ __launch_bounds__(kBlock) void process_filters(const __grid_constant__ Arguments<T> a, int rows_a_block,
-                                                          Wide<T>* long_rows) {
-  extern __shared__ __align__(8) uint8_t memory[];
-  __shared__ const T* sources[kBlock];
-  const int stride = a.taps | 1;
-  Wide<T>* weights = long_rows ? long_rows + 2ll * blockIdx.x * stride : reinterpret_cast<Wide<T>*>(memory);
-  Wide<T>* gradients = weights + rows_a_block * stride;
-  const int64_t count = FilterRow<T>::count(a, kGradient);
-
-  for (int64_t first = int64_t(blockIdx.x) * rows_a_block; first < count; first += int64_t(gridDim.x) * rows_a_block) {
-    const int rows = lesser<int64_t>(rows_a_block, count - first);
-    const auto each_tap = [&](auto f) {
-#pragma unroll 4
-      for (uint32_t i = threadIdx.x; i < rows * a.taps; i += kBlock) f(i / a.taps, i % a.taps);
-      __syncthreads();
-    };
-    const FilterRow<T> own(a, first + lesser<int>(threadIdx.x, rows - 1), kGradient);
-    sources[threadIdx.x] = own.live ? own.weights : nullptr;
-    __syncthreads();
-    each_tap([&](int row, int k) {
-      weights[row * stride + k] = sources[row] ? widen(sources[row][k]) : 0;
-      if (kGradient) gradients[row * stride + k] = sources[row] ? load_tap_gradient(a, first + row, k) : 0;
-    });
-
-    if (threadIdx.x < rows && own.live) {
-      const Filter<T> filter(a, own.item, own.step, own.head);
-      Wide<T>* row = weights + threadIdx.x * stride;
-      filter.normalise(row);
-      kGradient ? filter.pull_back(row, gradients + threadIdx.x * stride) : filter.drop(row);
-    }
-    __syncthreads();
-
-    each_tap([&](int row, int k) {
-      const int64_t at = (first + row) * a.taps + k;
-      if (!kGradient) return store_tap(a, first + row, k, weights[row * stride + k]);
-      if (a.dynamic) return void(a.d_weights[at] = narrow<T>(gradients[row * stride + k]));
-      a.d_chunks[at] = gradients[row * stride + k];
-    });
-  }
+__global__ __launch_bounds__(kBlock) void process_filters(const __grid_constant__ Arguments<T> a, int lane_bits) {
+  Wide<T> w[kTapsALane], d[kTapsALane] = {};
+  process_filter_row<kGradient, Convert<T>>(a, global_thread() >> lane_bits, DealtTaps<kTapsALane>{1 << lane_bits}, w,
+                                            d);
 }
 
-// A thread's place in a grid of (item, block of rows, column), the column fastest.
-struct Place {
-  int64_t item, block;
-  int column;
-
-  __device__ Place(int64_t blocks, int columns) {
-    const int64_t outer = global_thread() / columns;
-    column = global_thread() - outer * columns;
-    item = outer / blocks, block = outer - item * blocks;
+template <class T, bool kGradient>
+__global__ __launch_bounds__(32) void process_long_filters(const __grid_constant__ Arguments<T> a, Wide<T>* scratch) {
+  Wide<T>* w = scratch + 2ll * blockIdx.x * a.taps;
+  for (int64_t row = blockIdx.x; row < count_filter_rows(a, kGradient); row += gridDim.x) {
+    process_filter_row<kGradient, Convert<T>>(a, row, LongTaps{a.taps}, w, w + a.taps);
   }
-};
+}
 
 // N channels of one item's rows, with zeros for the rows that are not real.
 template <class T, int N>
@@ -192,16 +156,12 @@ __global__ __launch_bounds__(kBlock) void correlate_lightweight(const __grid_con
 
 template <class T, bool kGradient>
 Failure launch_filters(const Arguments<T>& a, Wide<T>* long_rows, Stream stream) {
-  constexpr int kSharedBytes = 32 << 10;
-  const int row_bytes = (1 + kGradient) * (a.taps | 1) * sizeof(Wide<T>);
-  const int64_t count = FilterRow<T>::count(a, kGradient);
-  if (a.taps > kMostSharedTaps)
-    return launch(process_filters<T, kGradient>, {kLongFilterBlocks, kBlock}, stream, a, 1, long_rows);
-  // Few rows are spread over many blocks, since lightweight ones are long in scratch.
-  const int rows = lesser<int64_t>(lesser(kBlock, kSharedBytes / row_bytes), ceil_div(count, 1024));
-  if (rows == 0) return nullptr;
-  return launch(process_filters<T, kGradient>, {ceil_div(count, rows), kBlock, rows * row_bytes}, stream, a, rows,
-                nullptr);
+  if (a.taps > kMostHeldTaps)
+    return launch(process_long_filters<T, kGradient>, {kLongFilterWarps, 32}, stream, a, long_rows);
+  // Lightweight rows are few, and long in scratch, so they get all the lanes that they can use.
+  const int lane_bits = bits_for(a.dynamic ? ceil_div(a.taps, kTapsALane) : a.taps, 5);
+  const int64_t threads = count_filter_rows(a, kGradient) << lane_bits;
+  return launch(process_filters<T, kGradient>, {ceil_div(threads, kBlock), kBlock}, stream, a, lane_bits);
 }
 
 template <class T, int N>

@@ -12,48 +12,73 @@ constexpr int kBlock = 256;
 template <class T>
 constexpr int kSpan = greater<int>(16 / sizeof(T), 4);
 
-// For a span that crosses the end of a run or of the array, or lies askew on its blocks.
+constexpr int kSpansAThread = 4;
+
 template <class T>
-__device__ __noinline__ void drop_one_by_one(const Arguments<T>& a, int64_t index, int64_t end) {
-  while (index < end) {
+__device__ void store_span(T* y, const Stored<T, kSpan<T>>& x, Wide<T> scale, Pack<bool, kSpan<T>> kept) {
+  store<kSpan<T>>(y, select(kept, widen<T, kSpan<T>>(x) * scale, {}));
+}
+
+template <int N>
+__device__ Pack<bool, N> aligned_mask(const Seed& seed, uint64_t position) {
+  const auto blocks = generate<N / 4>([&](int i) { return philox(seed, position / 4 + i); });
+  return generate<N>([&](int i) { return keeps(seed, blocks[i / 4].words[i % 4]); });
+}
+
+template <int N>
+__device__ Pack<bool, N> span_mask(const Seed& seed, uint64_t position, uint64_t stride) {
+  if (stride == 1 && position % 4 == 0) return aligned_mask<N>(seed, position);
+  DropoutMask mask(seed);
+  uint32_t bits = 0;
+#pragma unroll 1
+  for (int i = 0; i < N; ++i) bits |= mask.keeps(position + i * stride) << i;
+  return generate<N>([&](int i) { return bool(bits >> i & 1); });
+}
+
+// For any span: even one that crosses the end of a run or of the array.
+template <class T>
+__device__ void drop_span(const Arguments<T>& a, int64_t first, int64_t size) {
+  constexpr int N = kSpan<T>;
+  for (int64_t index = first, end = lesser(first + N, size); index < end;) {
     Run run = a.run_from(index);
-    DropoutMask mask(a.dropout.seeds[run.group]);
+    const Seed seed = a.dropout.seeds[run.group];
+    const Wide<T> scale = a.dropout.scales[run.group];
+    if (index == first && run.length >= N) {
+      return store_span(a.y + first, load_stored<N>(a.x + first), scale, span_mask<N>(seed, run.position, run.stride));
+    }
+    DropoutMask mask(seed);
+#pragma unroll 1
     for (; run.length > 0 && index < end; --run.length, ++index, run.position += run.stride) {
-      a.y[index] = narrow<T>(mask.keeps(run.position) ? widen(a.x[index]) * a.dropout.scales[run.group] : 0);
+      a.y[index] = narrow<T>(mask.keeps(run.position) ? widen(a.x[index]) * scale : 0);
     }
   }
 }
 
 template <class T>
 __global__ __launch_bounds__(kBlock) void drop(const __grid_constant__ Arguments<T> a, int64_t size) {
-  constexpr int N = kSpan<T>;
-  const int64_t first = global_thread() * N;
-  if (first + N > size) return drop_one_by_one(a, first, size);
-  const auto stored = load_stored<N>(a.x + first);
-  const Run run = a.run_from(first);
-  const Seed seed = a.dropout.seeds[run.group];
-  if (run.length < N) return drop_one_by_one(a, first, first + N);
-
-  Pack<bool, N> kept;
-  if (run.stride == 1 && run.position % 4 == 0) {
-    const auto blocks = generate<N / 4>([&](int i) { return philox(seed, run.position / 4 + i); });
-    kept = generate<N>([&](int i) { return keeps(seed, blocks[i / 4].words[i % 4]); });
-  } else {
-    DropoutMask mask(seed);
-    uint32_t bits = 0;
+  constexpr int N = kSpan<T>, kStride = kBlock * N;
+  const int64_t block = int64_t(blockIdx.x) * kSpansAThread * kStride, first = block + threadIdx.x * N;
+  const Run run = a.run_from(block);
+  if (run.length < kSpansAThread * kStride || run.stride != 1) {
 #pragma unroll 1
-    for (int i = 0; i < N; ++i) bits |= mask.keeps(run.position + i * run.stride) << i;
-    kept = generate<N>([&](int i) { return bool(bits >> i & 1); });
+    for (int i = 0; i < kSpansAThread; ++i) drop_span(a, first + i * kStride, size);
+    return;
   }
-  const auto scaled = widen<T, N>(stored) * a.dropout.scales[run.group];
-  store<N>(a.y + first, generate<N>([&](int i) { return kept[i] ? scaled[i] : 0; }));
+  const auto x = generate<kSpansAThread>([&](int i) { return load_stored<N>(a.x + first + i * kStride); });
+  const Seed seed = a.dropout.seeds[run.group];
+  const Wide<T> scale = a.dropout.scales[run.group];
+  const uint64_t position = run.position + threadIdx.x * N;
+#pragma unroll
+  for (int i = 0; i < kSpansAThread; ++i) {
+    store_span(a.y + first + i * kStride, x[i], scale, span_mask<N>(seed, position + i * kStride, 1));
+  }
 }
 
 }  // namespace
 
 template <class T>
 Failure launch_on_cuda(const Arguments<T>& a, Stream stream) {
-  return launch(drop<T>, {ceil_div(a.size(), kBlock * kSpan<T>), kBlock}, stream, a, a.size());
+  return launch(drop<T>, {ceil_div(a.size(), kBlock * kSpan<T> * kSpansAThread), kBlock}, stream, a, a.size());
 }
 
 #define JAXGRAD_INSTANTIATE(T) template Failure launch_on_cuda(const Arguments<T>&, Stream);

@@ -70,11 +70,4 @@ inline constexpr int kEdgesAtOnce = sizeof(typename Term::Fetched) <= 16   ? 8
                                     : sizeof(typename Term::Fetched) <= 48 ? 4
                                                                            : 2;
 
-// The exponent of the least power of two that is at least `count`, but at most `most`.
-inline int bits_for(int64_t count, int most) {
-  int bits = 0;
-  while (bits < most && (1 << bits) < count) ++bits;
-  return bits;
-}
-
 }  // namespace jaxgrad::graph

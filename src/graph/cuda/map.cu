@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<
     Wide<T> total = 0;
 #pragma unroll
     for (int n = 0; n < L::kCount; ++n) total += sums[i][n];
-    for (int distance = 1; distance < 1 << lane_bits; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
+    total = sum_lanes(total, 1 << lane_bits);
     if (first + i < a.edges && lane == 0) store_result<Lanes<T, 1>>(a, at, {total});
   }
 }

@@ -13,6 +13,10 @@ struct Lanes : Simd<Storage> {
 
   static JAXGRAD_INLINE V fetch(const T* from) { return Simd<T>::load(from); }
   static JAXGRAD_INLINE V widen(V x) { return x; }
+  template <class X>
+  static JAXGRAD_INLINE X now(X x) {
+    return x;
+  }
   static JAXGRAD_INLINE V finite(V x) { return x; }
 };
 

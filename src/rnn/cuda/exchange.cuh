@@ -13,21 +13,21 @@ namespace jaxgrad::rnn::cuda {
 class OwnOperand {
  public:
   static constexpr bool kNeedsClusters = true, kHasBarriers = false;
-  static __device__ bool sums_travel(const Plan& plan) { return plan.split > 1; }
+  static __device__ bool sums_travel(const Plan&) { return true; }
 
   __device__ OwnOperand(const Member& member, uint8_t*) : m_(member) {}
 
   __device__ uint32_t outbox(Turn turn) const { return m_.operand(m_.operand_slot(turn.pass, turn.slice)); }
   template <int N>
-  __device__ void put(uint32_t to, Words<N> words) const {
-    store_shared(to, words);
+  __device__ void put(uint32_t outbox, uint32_t offset, Words<N> words) const {
+    store_shared(outbox + offset, words);
   }
-  __device__ void publish(Turn) const {}
+  __device__ void publish(uint32_t) const {}
   template <int N>
   __device__ void tidy(Turn, const uint32_t*) const {}
 
   __device__ uint32_t acquire(Turn turn) const {
-    const uint32_t operand = settled(m_.operand(m_.operand_slot(turn.pass - 1, turn.slice)));
+    const uint32_t operand = m_.operand(m_.operand_slot(turn.pass - 1, turn.slice));
     m_.wait_for_cells(turn);
     return operand;
   }
@@ -50,19 +50,28 @@ class Broadcast : public OwnOperand {
     first_peer_ = first_peer < peer_stride_ ? first_peer : m_.plan.blocks;
   }
 
-  __device__ uint32_t outbox(Turn turn) const {
-    return m_.shared + m_.plan.staged_at + (turn.index & 1) * m_.plan.sent_bytes;
+  struct Outbox {
+    uint32_t staged, to, barrier;
+  };
+
+  __device__ Outbox outbox(Turn turn) const {
+    const int slot = m_.operand_slot(turn.pass, turn.slice);
+    return {m_.shared + m_.plan.staged_at + (turn.index & 1) * m_.plan.sent_bytes,
+            m_.operand(slot) + m_.rank * m_.plan.sent_bytes + piece_, m_.operand_barrier(slot)};
+  }
+
+  template <int N>
+  __device__ void put(const Outbox& outbox, uint32_t offset, Words<N> words) const {
+    store_shared(outbox.staged + offset, words);
   }
 
   // Staged, so that whole warps send each peer one contiguous run.
-  __device__ void publish(Turn turn) const {
-    const int slot = m_.operand_slot(turn.pass, turn.slice);
-    const uint32_t to = m_.operand(slot) + m_.rank * m_.plan.sent_bytes + piece_, barrier = m_.operand_barrier(slot);
+  __device__ void publish(const Outbox& outbox) const {
     wait_at(Member::kAmongCells, kCellThreads);
-    const auto words = load_shared<Words<4>>(outbox(turn) + piece_);
+    const auto words = load_shared<Words<4>>(outbox.staged + piece_);
 #pragma unroll 1
     for (int peer = first_peer_; peer < m_.plan.blocks; peer += peer_stride_)
-      send(in_peer(to, peer), words, in_peer(barrier, peer));
+      send(in_peer(outbox.to, peer), words, in_peer(outbox.barrier, peer));
     __syncwarp();
   }
 
@@ -104,10 +113,10 @@ class Mailbox {
 
   __device__ uint32_t outbox(Turn turn) const { return letter(turn.pass, turn.slice); }
   template <int N>
-  __device__ void put(uint32_t to, Words<N> words) const {
-    store_relaxed(scratch_ + to, generate<N>([&](int i) { return min(words[i], kEmpty - 1); }));
+  __device__ void put(uint32_t outbox, uint32_t offset, Words<N> words) const {
+    store_relaxed(scratch_ + (outbox + offset), generate<N>([&](int i) { return min(words[i], kEmpty - 1); }));
   }
-  __device__ void publish(Turn) const {}
+  __device__ void publish(uint32_t) const {}
 
   // Every few passes, a thread empties its words in the letters of passes p − 5 to p − 2. All blocks have sent pass
   // p − 1, so they have read those; and none polls them again before it has seen pass p + 2, which follows the fence.
@@ -129,10 +138,7 @@ class Mailbox {
     const bool overlaps = m_.plan.operand_slots > 1;
     const uint32_t operand = m_.operand(overlaps ? turn.index & 1 : 0);
     m_.wait_for_cells(turn);
-    if (m_.plan.poll_delay) {
-      const int c = clock();
-      while (int(clock()) - c < m_.plan.poll_delay);
-    }
+
     if (!overlaps || turn.index == 0) request(turn, operand);
     collect(turn, operand);
     wait_at(Member::kAmongProducts, kProductThreads);

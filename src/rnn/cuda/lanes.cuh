@@ -17,7 +17,18 @@ struct Lanes {
 
   static __device__ Fetched fetch(const T* from) { return load_stored<kCount>(from); }
   static __device__ V widen(const Fetched& x) { return jaxgrad::cuda::widen<T, kCount>(x); }
-  static __device__ void warm(const void* address) { prefetch_to_l2(address); }
+  // Has x worked out by here, through an instruction that changes nothing. Left to itself the compiler may do so after
+  // the next fetch, and then wait for that fetch to copy it into the registers that this one frees.
+  static __device__ V now(V x) {
+    if constexpr (sizeof(T) < 8) {
+      asm volatile("mul.f32 %0, %0, 0f3f800000; mul.f32 %1, %1, 0f3f800000;" : "+f"(x[0]), "+f"(x[1])::"memory");
+    }
+    return x;
+  }
+  static __device__ uint32_t now(uint32_t byte) {
+    asm volatile("and.b32 %0, %0, 127;" : "+r"(byte)::"memory");
+    return byte;
+  }
   template <class U>
   static __device__ V load(const U* from) {
     return jaxgrad::cuda::load<kCount>(from);
@@ -49,17 +60,16 @@ struct Lanes {
  private:
   // tanh.approx is good to 11 bits: enough for 16-bit types only.
   static constexpr bool kCoarse = sizeof(T) == 2;
-  static constexpr float kLog2E = 1.44269504f;
 
   static __device__ double sigmoid_of(double x) { return 1 / (1 + exp(-x)); }
   static __device__ double tanh_of(double x) { return ::tanh(x); }
 
   static __device__ float sigmoid_of(float x) {
-    return kCoarse ? 0.5f * tanh_approx(0.5f * x) + 0.5f : reciprocal_approx(1 + exp2_approx(-kLog2E * x));
+    return kCoarse ? 0.5f * tanh_approx(0.5f * x) + 0.5f : reciprocal_approx(1 + exponential(-x));
   }
   static __device__ float tanh_of(float x) {
     if (kCoarse) return tanh_approx(x);
-    const float closed = 1 - 2 * reciprocal_approx(1 + exp2_approx(2 * kLog2E * x));
+    const float closed = 1 - 2 * reciprocal_approx(1 + exponential(2 * x));
     return x * x < kTanhSeriesBound ? tanh_series(x) : closed;
   }
 };

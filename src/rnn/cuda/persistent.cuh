@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kThreads, 1) void persistent_sweep(const __grid_con
     Product<T, kGates, Sweep::kBackward> product(plan, member.shared, member.rank);
     product.load_weights(a.weights + layer * a.shape.hidden * a.shape.hidden * kGates, a.shape.hidden, precise);
     run_products_of_any_shape<T>(member, product, exchange, precise);
-  } else if (first_thread < kProductThreads + plan.cell_threads) {
+  } else {
     UnitPair<Sweep>(a, member, layer, team % plan.teams_a_layer * plan.slices * kSlice).run(exchange, precise);
   }
   member.close();

@@ -52,16 +52,22 @@ struct Member {
     if (plan.cluster > 0) sync_cluster();
   }
 
+  // A barrier named by a constant is quicker to reach.
+  template <class Meet>
+  static __device__ void by_parity(int index, int first_barrier, Meet meet) {
+    index & 1 ? meet(first_barrier + 1, kThreads) : meet(first_barrier, kThreads);
+  }
+
   // Product warps: the cells have finished the turn `lead` before this one, so its slot of sums is free.
-  __device__ void wait_for_cells(Turn turn) const { wait_at(kCellsDone + (turn.index & 1), both_roles()); }
+  __device__ void wait_for_cells(Turn turn) const { by_parity(turn.index, kCellsDone, wait_at); }
 
   __device__ void announce_sums(Turn turn) const {
-    if (!sums_travel) arrive_at(kSumsReady + (turn.index & 1), both_roles());
+    if (!sums_travel) by_parity(turn.index, kSumsReady, arrive_at);
   }
 
   // Cell warps.
   __device__ void wait_for_sums(Turn turn) const {
-    if (!sums_travel) return wait_at(kSumsReady + (turn.index & 1), both_roles());
+    if (!sums_travel) return by_parity(turn.index, kSumsReady, wait_at);
     wait_until([&] { return phase_ended(sums_barrier(turn), (turn.index & plan.partial_slots) != 0); });
     __syncwarp();
   }
@@ -69,12 +75,9 @@ struct Member {
   // The mbarrier's next phase needs a product that waits for every cell warp, so none of them can miss this one.
   __device__ void finish_turn(Turn turn) const {
     const int freed = turn.index + plan.lead;
-    if (uint32_t(freed) < products) arrive_at(kCellsDone + (freed & 1), both_roles());
+    if (uint32_t(freed) < products) by_parity(freed, kCellsDone, arrive_at);
     if (sums_travel && turn.index >= 0 && cell_thread() == 0) expect_bytes(sums_barrier(turn), plan.partial_bytes);
   }
-
- private:
-  __device__ int both_roles() const { return kProductThreads + plan.cell_threads; }
 };
 
 }  // namespace jaxgrad::rnn::cuda

@@ -2,34 +2,31 @@
 #pragma once
 
 #include "rnn/cuda/lanes.cuh"
-#include "rnn/cuda/team.cuh"
-#include "rnn/sweep.h"
+#include "rnn/cuda/warming.cuh"
 
 namespace jaxgrad::rnn::cuda {
 
-// Units and sequences of padding run like any other, on zeros or on stale values, but never touch global memory.
+// Units and sequences of padding take dead steps, and never touch global memory.
 template <class Sweep>
 class UnitPair {
   using T = typename Sweep::T;
   using V = typename Sweep::V;
   static constexpr int kWords = sizeof(T) / 2;
-  static constexpr int kWarmAhead = 4;  // steps: enough to hide a trip to device memory
+  static constexpr int kLastBatch = Sweep::kSums == 1 ? 8 : 2;  // sources of partial sums
 
  public:
   __device__ UnitPair(const typename Sweep::Arguments& a, const Member& member, int64_t layer, int64_t first_item)
       : a_(a),
         m_(member),
         plan_(member.plan),
-        at_(a.shape, 0, 0),
-        to_next_slice_(at_),
-        to_next_pass_(at_),
-        to_warm_(at_) {
+        warmer_(std::type_identity<Sweep>{}, a, member, layer, first_item),
+        fetching_(a.shape, 0, 0) {
     const int lane_sequence = cell_thread() * 2 / plan_.units, own = cell_thread() * 2 % plan_.units;
     const int unit = m_.rank * plan_.units + own;
     const int64_t item = first_item + lane_sequence;
     takes_part_ = lane_sequence < kSlice;
     const bool exists = takes_part_ && unit < a.shape.hidden && item < a.shape.batch;
-    real_slices_ = exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, kSlice), plan_.slices) : 0;
+    real_slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, kSlice), plan_.slices) : 0);
     sequence_ = a.shape.sequence(layer, item);
     find_rows(Walk(a.shape, layer, item, Sweep::kBackward), unit);
     find_places(own, lane_sequence % kSlice);
@@ -39,49 +36,78 @@ class UnitPair {
       if (slice < real_slices_) sweep_.start(a, sequence(slice), unit);
       if (plan_.slices > 1) park(slice);
     }
+    __syncwarp();
   }
 
-  // Between the sums' arrival and publish() is the path that the whole team waits for. All else comes after it.
   template <class Exchange>
   __device__ void run(const Exchange& exchange, bool precise) {
-    const int steps = a_.shape.steps;
     Turn turn{0, 0, -plan_.slices};
-    if (is_stored(turn)) sweep_.fetch(a_, at_);
-    while (turn.pass <= steps) {
-      sweep_.prepare();
-      const uint32_t partials = settled(m_.sums(turn) + sums_at_), outbox = settled(exchange.outbox(turn));
-      V sums[Sweep::kSums] = {}, sent[Sweep::kSent] = {};
-      if (turn.pass > 0) {
-        m_.wait_for_sums(turn);
-        add_partials(partials, sums);
-      }
-      has_step(turn.pass) ? sweep_.step(sums, sent) : sweep_.pass_without_step(sums, sent);
-      if (turn.pass < steps) {
-#pragma unroll
-        for (int i = 0; i < Sweep::kSent; ++i) {
-          if (takes_part_) exchange.put(outbox + sent_at_[i], as_operand(sent[i], precise));
-        }
-        exchange.publish(turn);
-      }
-      m_.finish_turn(turn);
-      if (takes_part_) exchange.template tidy<kWords>(turn, sent_at_);
-      turn = move_on(turn);
-    }
+    fetch(turn), sweep_.prepare(), fetch(turn.next(plan_.slices));
+    while (turn.index < 0) turn = take_turn<false>(turn, exchange, precise);
+    while (turn.index != m_.products) turn = take_turn<true>(turn, exchange, precise);
 
     for (int slice = 0; slice < real_slices_; ++slice) {
       if (plan_.slices > 1) unpark(slice);
-      sweep_.suspend(a_, sequence(slice), at_.unit);
+      sweep_.suspend(a_, sequence(slice), fetching_.unit);
     }
     __syncwarp();
   }
 
  private:
+  struct Move {
+    int64_t rows, offset;
+  };
+
+  // From the sums' arrival to finish_turn() is the path that the whole team waits for. All else comes after it.
+  template <bool kHasSums, class Exchange>
+  __device__ Turn take_turn(Turn turn, const Exchange& exchange, bool precise) {
+    const auto outbox = exchange.outbox(turn);
+    V sums[Sweep::kSums] = {}, sent[Sweep::kSent];
+    if constexpr (kHasSums) {
+      const uint32_t partials = m_.sums(turn) + sums_at_;
+      m_.wait_for_sums(turn);
+      add_partials(partials, sums);
+    }
+    sweep_.step(sums, sent);
+    const bool sends = turn.pass < steps();
+#pragma unroll
+    for (int i = 0; i < Sweep::kSent; ++i) {
+      if (sends && takes_part_) exchange.put(outbox, sent_at_[i], as_operand(sent[i], precise));
+    }
+    if (sends) exchange.publish(outbox);
+    m_.finish_turn(turn);
+
+    if (takes_part_) exchange.template tidy<kWords>(turn, sent_at_);
+    if constexpr (Sweep::kBackward) sweep_.settle();
+    return move_on(turn);
+  }
+
+  // Loads run two turns ahead, so that even with several slices nothing waits for them.
+  __device__ Turn move_on(Turn turn) {
+    const Turn next = turn.next(plan_.slices);
+    At storing = fetching_;
+    storing.offset = offsets_[0];
+    if (is_real(turn)) sweep_.store(a_, storing);
+    if (plan_.slices > 1) park(turn.slice), unpark(next.slice);
+    sweep_.prepare();
+    fetch(next.next(plan_.slices));
+    warmer_.run(turn, next);
+    __syncwarp();
+    return next;
+  }
+
+  __device__ void fetch(Turn turn) {
+    is_real(turn) ? sweep_.fetch(a_, fetching_) : sweep_.skip();
+    offsets_[0] = offsets_[1], offsets_[1] = fetching_.offset;
+    const Move move = turn.slice + 1 == plan_.slices ? to_next_pass_ : to_next_slice_;
+    fetching_.row += move.rows, fetching_.offset += move.offset;
+  }
+
   __device__ void find_rows(const Walk& walk, int unit) {
     const int64_t slice_rows = kSlice * a_.shape.directions * a_.shape.steps;
-    at_ = {a_.shape, walk.row(-Sweep::kFirstStepPass), unit};
-    to_next_slice_ = {a_.shape, slice_rows, 0};
-    to_next_pass_ = {a_.shape, walk.stride - (plan_.slices - 1) * slice_rows, 0};
-    to_warm_ = {a_.shape, kWarmAhead * walk.stride, 0};
+    const auto move = [&](int64_t rows) { return Move{settled(rows), settled(rows * a_.shape.hidden)}; };
+    fetching_ = {a_.shape, walk.row(-Sweep::kFirstStepPass), unit};
+    to_next_slice_ = move(slice_rows), to_next_pass_ = move(walk.stride - (plan_.slices - 1) * slice_rows);
   }
 
   __device__ void find_places(int own, int lane_sequence) {
@@ -91,87 +117,77 @@ class UnitPair {
     for (int i = 0; i < Sweep::kSent; ++i) {
       const int element = i * plan_.units + own;
       sent_at_[i] = settled(operand_offset(first_chunk + element / kChunk, lane_sequence) - first_chunk * kChunkStride +
-                            element % kChunk * sizeof(T));
+                            element % kChunk * uint32_t(sizeof(T)));
     }
-    sums_at_ = partial_offset(plan_.units, Sweep::kSums, own / 4, lane_sequence) + own % 4 * sizeof(float);
+    sums_at_ = settled(partial_offset(plan_.units, Sweep::kSums, own / 4, lane_sequence) + own % 4 * 4);
+    carries_ = settled(m_.shared + plan_.carries_at + cell_thread() * Sweep::kCarried * uint32_t(sizeof(V)));
+
     sources_ = plan_.split * plan_.depth_warps;
-    source_stride_ = Sweep::kSums * plan_.units * kSlice * sizeof(float);
+    source_stride_ = settled(Sweep::kSums * plan_.units * kSlice * 4);
+#pragma unroll
+    for (int s = 0; s < kLastBatch; ++s) last_batch_at_[s] = settled(lesser(s, sources_ - 1) * source_stride_);
   }
 
+  __device__ int steps() const { return a_.shape.steps; }
   __device__ int64_t sequence(int slice) const { return sequence_ + slice * kSlice * a_.shape.directions; }
-  __device__ bool has_step(int pass) const { return uint32_t(pass - Sweep::kFirstStepPass) < int(a_.shape.steps); }
-  __device__ bool is_stored(Turn turn) const { return turn.slice < real_slices_ && has_step(turn.pass); }
+  __device__ bool is_real(Turn turn) const {
+    return turn.slice < real_slices_ && uint32_t(turn.pass - Sweep::kFirstStepPass) < steps();
+  }
 
   static __device__ Words<kWords> as_operand(V x, bool precise) {
     const auto words = bit_cast<Words<kWords>>(narrow<T, 2>(x));
     return generate<kWords>([&](int i) { return sizeof(T) == 4 && !precise ? round_to_tf32(words[i]) : words[i]; });
   }
 
-  // Starts the next turn's loads, then stores this turn's results.
-  __device__ Turn move_on(Turn turn) {
-    const Turn next = turn.next(plan_.slices);
-    const At here = at_;
-    at_ = here + (next.slice == 0 ? to_next_pass_ : to_next_slice_);
-    if (is_stored(next)) sweep_.fetch(a_, at_);
-    if (is_stored(turn)) {
-      sweep_.store(a_, here);
-      if (has_step(turn.pass + kWarmAhead)) Sweep::warm(a_, here + to_warm_);
-    }
-    if (plan_.slices > 1) park(turn.slice), unpark(next.slice);
-    __syncwarp();
-    return next;
-  }
-
-  // In a fixed order, so that the bits repeat. The usual counts are powers of two, and take one batch of loads.
+  // In a fixed order, so that the bits repeat. The last batch has no branch between it and the cell, whose first
+  // instructions then overlap its loads.
   __device__ void add_partials(uint32_t from, V* sums) const {
-    constexpr int kLargest = Sweep::kSums == 1 ? 8 : 4;
-    int left = sources_;
 #pragma unroll 1
-    for (; left >= kLargest; left -= kLargest) add_batch<kLargest>(from, sums);
-    if (kLargest > 4 && left & 4) add_batch<4>(from, sums);
-    if (left & 2) add_batch<2>(from, sums);
-    if (left & 1) add_batch<1>(from, sums);
+    for (int first = kLastBatch; first < sources_; first += kLastBatch)
+      add_batch(from + first * source_stride_, sources_ - first, sums,
+                [&](int s) { return s * source_stride_ * (first + s < sources_); });
+    add_batch(from, sources_, sums, [&](int s) { return s == 0 ? 0 : last_batch_at_[s]; });
   }
 
-  template <int kCount>
-  __device__ void add_batch(uint32_t& from, V* sums) const {
-    V terms[kCount][Sweep::kSums];
+  template <class Offset>
+  __device__ static void add_batch(uint32_t from, int count, V* sums, Offset offset) {
 #pragma unroll
-    for (int s = 0; s < kCount; ++s, from += source_stride_) {
+    for (int i = 0; i < Sweep::kSums; ++i) {
+      const auto terms =
+          generate<kLastBatch>([&](int s) { return load_shared<V>(from + offset(s) + i * kGateStride); });
 #pragma unroll
-      for (int i = 0; i < Sweep::kSums; ++i) terms[s][i] = load_shared<V>(from + i * kGateStride);
-    }
-#pragma unroll
-    for (int s = 0; s < kCount; ++s) {
-#pragma unroll
-      for (int i = 0; i < Sweep::kSums; ++i) sums[i] = sums[i] + terms[s][i];
+      for (int s = 0; s < kLastBatch; ++s) {
+        if (s == 0 || s < count) sums[i] = sums[i] + terms[s];
+      }
     }
   }
 
   // Slices that are not running keep their carry in shared memory.
-  __device__ uint32_t parked(int slice, int i) const {
-    const int plane = plan_.units * kSlice * sizeof(float);
-    return m_.shared + plan_.carries_at + cell_thread() * sizeof(V) + (slice * Sweep::kCarried + i) * plane;
+  __device__ uint32_t parked(int slice) const {
+    return carries_ + slice * (Sweep::kCarried * kSlice * 4) * plan_.units;
   }
   __device__ void park(int slice) const {
     if (!takes_part_) return;
 #pragma unroll
-    for (int i = 0; i < Sweep::kCarried; ++i) store_shared(parked(slice, i), sweep_.carry[i]);
+    for (int i = 0; i < Sweep::kCarried; ++i) store_shared(parked(slice) + i * sizeof(V), sweep_.carry[i]);
   }
   __device__ void unpark(int slice) {
     if (!takes_part_) return;
 #pragma unroll
-    for (int i = 0; i < Sweep::kCarried; ++i) sweep_.carry[i] = load_shared<V>(parked(slice, i));
+    for (int i = 0; i < Sweep::kCarried; ++i) sweep_.carry[i] = load_shared<V>(parked(slice) + i * sizeof(V));
   }
 
   const typename Sweep::Arguments& a_;
   const Member& m_;
   const Plan& plan_;
-  At at_, to_next_slice_, to_next_pass_, to_warm_;
+  Warmer warmer_;
+  At fetching_;
+  int64_t offsets_[2] = {};  // of the two turns that were fetched last
+  Move to_next_slice_, to_next_pass_;
   int64_t sequence_;
   bool takes_part_;
   int real_slices_, sources_;
-  uint32_t sent_at_[Sweep::kSent], sums_at_, source_stride_;
+  uint32_t sent_at_[Sweep::kSent], sums_at_, source_stride_, last_batch_at_[kLastBatch], carries_;
   Sweep sweep_;
 };
 

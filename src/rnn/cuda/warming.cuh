@@ -1,0 +1,50 @@
+// Brings the rows that a block will read a few steps from now into L2, at one plane of one sequence a thread.
+#pragma once
+
+#include "rnn/cuda/team.cuh"
+#include "rnn/sweep.h"
+
+namespace jaxgrad::rnn::cuda {
+
+class Warmer {
+ public:
+  static constexpr int kAhead = 5;  // steps: enough to hide a trip to device memory
+
+  template <class Sweep>
+  __device__ Warmer(std::type_identity<Sweep>, const typename Sweep::Arguments& a, const Member& m, int64_t layer,
+                    int64_t first_item) {
+    const int64_t item = first_item + cell_thread() % kSlice;
+    const int first_unit = m.rank * m.plan.units, units = lesser(m.plan.units, a.shape.hidden - first_unit);
+    int plane = cell_thread() / kSlice, row_bytes = 0;
+    if (plane-- == 0 && a.flags) next_ = a.flags, row_bytes = 1;
+    Sweep::each_input(a, [&](const auto* array, int planes) {
+      if (array && plane >= 0 && plane < planes) {
+        next_ = reinterpret_cast<const uint8_t*>(array + plane * a.shape.hidden + first_unit);
+        row_bytes = planes * a.shape.hidden * sizeof(*array), last_ = (units - 1) * sizeof(*array);
+      }
+      plane -= planes;
+    });
+
+    const Walk walk(a.shape, layer, item, Sweep::kBackward);
+    const int64_t slice_rows = kSlice * a.shape.directions * a.shape.steps;
+    const bool exists = next_ && units > 0 && item < a.shape.batch;
+    slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, kSlice), m.plan.slices) : 0);
+    passes_ = settled(greater<int>(a.shape.steps + Sweep::kFirstStepPass - kAhead, 0));
+    next_ += walk.row(kAhead - Sweep::kFirstStepPass) * row_bytes;
+    to_next_slice_ = settled(slice_rows * row_bytes);
+    to_next_pass_ = settled((walk.stride - (m.plan.slices - 1) * slice_rows) * row_bytes);
+  }
+
+  __device__ void run(Turn turn, Turn next) {
+    if (turn.slice < slices_ && turn.pass < passes_) prefetch_to_l2(next_), prefetch_to_l2(next_ + last_);
+    next_ += next.slice == 0 ? to_next_pass_ : to_next_slice_;
+  }
+
+ private:
+  const uint8_t* next_ = nullptr;
+  int64_t to_next_slice_, to_next_pass_;
+  uint32_t last_ = 0;
+  int slices_, passes_;
+};
+
+}  // namespace jaxgrad::rnn::cuda
