@@ -1,5 +1,6 @@
 """Hand-written CUDA and CPU kernels, forward and backward, for the layers that XLA runs badly."""
 
+from jaxgrad._ffi.library import EXPORT_CHECKS
 from jaxgrad._ffi.operation import RESIDUALS
 from jaxgrad.graph import Graph
 from jaxgrad.ops.conv import dynamic_conv, lightweight_conv
@@ -12,6 +13,7 @@ from jaxgrad.types import ConvState, EGRUOutput, EGRUState, LSTMState, RNNWeight
 __version__ = "0.1.0"
 
 __all__ = [
+    "EXPORT_CHECKS",
     "RESIDUALS",
     "ConvState",
     "EGRUOutput",

@@ -16,7 +16,6 @@ from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu
 from jaxgrad.graph import Graph
 from jaxgrad.reference.dropout import strides_of
 
-ROLES = ("sender", "receiver", "edge")
 OPS = ("copy", "add", "sub", "mul", "div")
 KINDS = ("message", "left_gradient", "right_gradient", "softmax", "softmax_gradient", "attention", "attention_gradient")
 REDUCERS = ("sum", "mean", "max", "min")
@@ -54,7 +53,8 @@ class GraphCall:
     def __call__(self, graph: Graph, operands: Mapping[str, Operand], **constants: jax.Array) -> Arrays:
         """The operands have one rank, and their feature axes broadcast."""
         rows = {name: x for name, (x, _) in operands.items()}
-        roles = tuple(ROLES.index(operands[name][1]) if name in operands else 0 for name in _OPERANDS)
+        order = ("receiver", "sender", "edge") if self.to == "sender" else ("sender", "receiver", "edge")
+        roles = tuple(order.index(operands[name][1]) if name in operands else 0 for name in _OPERANDS)
         # Devices may split an axis that nothing is broadcast along or summed over.
         axes = zip(*(x.shape[1:] for x in rows.values()), strict=True)
         names = [f"feature{i}" if min(sizes) > 1 and i not in self.summed else None for i, sizes in enumerate(axes)]
@@ -113,9 +113,9 @@ class GraphCall:
         operands |= local_noise(arrays, feature0=1)
 
         # Chunks of a few mean degrees keep the hubs' scratch under the size of the result.
-        chunk = min(max(1 << (4 * edges // max(count, 1)).bit_length(), 128), 2048)
+        chunk_bits = min(max((4 * edges // max(count, 1)).bit_length(), 7), 11)
         state_size = _STATE_SIZES.get(self.kind, _STATE_SIZES.get(self.reduce, 1)) * wide(first.dtype).itemsize
-        scratch = math.prod(items) * -(-edges // chunk) * math.prod(features) * state_size
+        scratch = math.prod(items) * -(-edges >> chunk_bits) * math.prod(features) * state_size
         numbers = self._layout(shapes, features) | {
             "kind": KINDS.index(self.kind),
             "op": OPS.index(self.op),
@@ -124,7 +124,7 @@ class GraphCall:
             "senders": senders,
             "receivers": receivers,
             "mask_stride": self.mask_stride,
-            "chunk": chunk,
+            "chunk_bits": chunk_bits,
         }
         attributes = {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()}
         attributes |= {"on_edges": self.to == "edge", "by_sender": self.to == "sender", "negate": self.negate}

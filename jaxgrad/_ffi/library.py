@@ -19,6 +19,12 @@ HAS_CUDA = bool(native.cuda_architectures)
 for _name, _platform, _handler in native.handlers():
     jax.ffi.register_ffi_target(f"jaxgrad_{_name}", _handler, platform=_platform)
 
+EXPORT_CHECKS = tuple(
+    jax.export.DisabledSafetyCheck.custom_call(f"jaxgrad_{name}")
+    for name in sorted({name for name, _, _ in native.handlers()})
+)
+"""The `disabled_checks` that `jax.export` needs. What it exports then runs wherever this version is imported."""
+
 
 @functools.cache
 def cuda_devices() -> list[Any]:

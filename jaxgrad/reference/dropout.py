@@ -1,4 +1,4 @@
-"""Dropout and its generator, Philox4x32-10, with the same bits as `src/common/random.h`.
+"""Dropout and its generator, Philox4x32-7, with the same bits as `src/common/random.h`.
 
 A 64-bit integer is a pair of uint32, `(low, high)`, since JAX may have no wider type.
 """
@@ -52,7 +52,7 @@ def philox(key: jax.Array, counter: tuple[jax.Array, ...]) -> tuple[jax.Array, .
         bumps = i.astype(jnp.uint32) * np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
         return high_c ^ b ^ (key[0] + bumps[0]), low_c, high_a ^ d ^ (key[1] + bumps[1]), low_a
 
-    return jax.lax.fori_loop(0, 10, one_round, vary_together(counter, like=key))
+    return jax.lax.fori_loop(0, 7, one_round, vary_together(counter, like=key))
 
 
 def advance(position: Pair, index: jax.Array, stride: int) -> Pair:

@@ -1,4 +1,5 @@
-// The generator behind every dropout mask: Philox4x32-10 (Salmon et al., SC 2011), indexed by an element's position.
+// The generator behind every dropout mask: Philox4x32-7 (Salmon et al., SC 2011), indexed by an element's position.
+// Seven rounds pass BigCrush, and ten would make 16-bit dropout slower than memory.
 // jaxgrad/reference/dropout.py gives the same bits in plain JAX.
 #pragma once
 
@@ -19,7 +20,7 @@ struct RandomBlock {
 JAXGRAD_INLINE RandomBlock philox(const Seed& seed, uint64_t index) {
   uint32_t a = index, b = index >> 32, c = 0, d = 0;
   JAXGRAD_UNROLL
-  for (uint32_t round = 0; round < 10; ++round) {
+  for (uint32_t round = 0; round < 7; ++round) {
     const uint64_t first = uint64_t(a) * 0xd2511f53u, second = uint64_t(c) * 0xcd9e8d57u;
     a = uint32_t(second >> 32) ^ b ^ (seed.key[0] + round * 0x9e3779b9u), b = second;
     c = uint32_t(first >> 32) ^ d ^ (seed.key[1] + round * 0xbb67ae85u), d = first;

@@ -8,9 +8,11 @@
 #ifdef __CUDACC__
 #define JAXGRAD_INLINE __host__ __device__ __forceinline__
 #define JAXGRAD_UNROLL _Pragma("unroll")
+#define JAXGRAD_ROLLED _Pragma("unroll 1")
 #else
 #define JAXGRAD_INLINE inline __attribute__((always_inline))
 #define JAXGRAD_UNROLL _Pragma("GCC unroll 16")
+#define JAXGRAD_ROLLED
 #endif
 
 namespace jaxgrad {
@@ -66,6 +68,17 @@ JAXGRAD_INLINE float exponential(float x) {
   return x;
 #else
   return expf(x);
+#endif
+}
+
+JAXGRAD_INLINE double reciprocal(double x) { return 1 / x; }
+// Good to an ulp on a GPU, for numbers that are not subnormal.
+JAXGRAD_INLINE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
 #endif
 }
 

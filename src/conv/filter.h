@@ -2,6 +2,7 @@
 //
 // A filter may be spread over several threads. `Taps` says which taps this one holds, and where:
 //   each(f)          calls f(slot, tap) for each; a tap outside the filter marks a slot that is not in use
+//   ask(question)    a function of the slot that gives question(tap)
 //   across(x, op)    reduces x over the threads
 #pragma once
 
@@ -16,6 +17,10 @@ struct AllTaps {
   template <class F>
   JAXGRAD_INLINE void each(F f) const {
     for (int k = 0; k < count; ++k) f(k, k);
+  }
+  template <class Question>
+  JAXGRAD_INLINE Question ask(Question question) const {
+    return question;
   }
   template <class Real, class Op>
   JAXGRAD_INLINE Real across(Real x, Op) const {
@@ -51,7 +56,7 @@ class Filter {
     taps_.each([&](int slot, int) { highest = maximum(highest, w[slot]); });
     highest = taps_.across(highest, [](Real x, Real y) { return maximum(x, y); });
     taps_.each([&](int slot, int) { total += w[slot] = exponential(w[slot] - highest); });
-    const Real inverse = 1 / sum(total);
+    const Real inverse = reciprocal(sum(total));
     taps_.each([&](int slot, int k) { w[slot] = covers(k) ? w[slot] * inverse : 0; });
   }
 
@@ -59,7 +64,8 @@ class Filter {
     if (!a_.dropout.seeds) return;
     DropoutMask mask(a_.dropout.seeds[group_]);
     const Real scale = a_.dropout.scales[group_];
-    taps_.each([&](int slot, int k) { w[slot] = covers(k) && mask.keeps(position_ + k) ? w[slot] * scale : 0; });
+    const auto is_kept = taps_.ask([&](int k) { return covers(k) && mask.keeps(position_ + k); });
+    taps_.each([&](int slot, int) { w[slot] = is_kept(slot) ? w[slot] * scale : 0; });
   }
 
   // Turns the filter's gradient into the weights', given what normalise() made of them.

@@ -8,7 +8,7 @@ namespace jaxgrad::graph {
 inline constexpr int kMostAxes = 8;
 
 // Python numbers these alike.
-enum class Role : int64_t { kSender, kReceiver, kEdge };
+enum class Role : int64_t { kNeighbour, kOwn, kEdge };
 enum class Op : int64_t { kCopy, kAdd, kSub, kMul, kDiv };
 enum class Kind : int64_t {
   kMessage,          // a ∘ b
@@ -21,8 +21,9 @@ enum class Kind : int64_t {
 };
 enum class Reduce : int64_t { kSum, kMean, kMax, kMin };
 
+// An aggregation's own node is the one that it reduces into. A map's is the receiver.
 struct Edge {
-  int32_t sender, receiver, id;
+  int32_t neighbour, own, id;
 };
 
 // The feature axes that the operands broadcast to. A map puts those that it sums over last.
@@ -36,12 +37,13 @@ struct Features {
 
   JAXGRAD_INLINE int offset(uint32_t feature, const int (&strides)[kMostAxes]) const {
     int sum = 0;
+    JAXGRAD_ROLLED
     for (int axis = rank - 1; axis > 0; --axis) sum += feature % sizes[axis] * strides[axis], feature /= sizes[axis];
     return sum + feature * strides[0];
   }
 };
 
-// [item, rows, width], with a row for each sender, receiver or edge.
+// [item, rows, width], with a row for each node or edge.
 template <class T>
 struct Operand {
   const T* data;  // or null
@@ -58,13 +60,12 @@ struct Index {
   const int32_t* neighbours;  // [group, edges]: the node at the other end
   const int32_t* ids;         // [group, edges]: the place in the caller's order
   int64_t nodes;
-  bool by_sender;
 };
 
 template <class T>
 struct Arguments {
   int64_t groups, batch, edges;
-  const int32_t *senders, *receivers;  // [group, edges] in the caller's order, negative where masked
+  const int32_t *neighbours, *owners;  // [group, edges] in the caller's order, negative where masked
   Index index;
   Features features;
 
@@ -72,6 +73,7 @@ struct Arguments {
   Op op;
   Reduce reduce;
   bool negate;
+  bool reads_edges;  // whether an edge's id is needed
   Operand<T> a, b, g;
   Operand<Wide<T>> p, q;
 
@@ -86,10 +88,6 @@ struct Arguments {
   Wide<T>* head_stats;  // [item, nodes, heads, kHeadStats], or null
 
   JAXGRAD_INLINE int64_t items() const { return groups * batch; }
-  JAXGRAD_INLINE bool reads_edges() const {
-    const auto reads = [](const Operand<T>& x) { return x.data && x.role == Role::kEdge; };
-    return reads(a) || reads(b) || reads(g) || dropout.seeds;
-  }
 };
 
 inline constexpr int kHeadStats = 4;
@@ -102,21 +100,19 @@ class Segments {
       : offsets_(a.index.offsets + group * (a.index.nodes + 1)),
         neighbours_(a.index.neighbours + group * a.edges),
         ids_(a.index.ids + group * a.edges),
-        by_sender_(a.index.by_sender),
-        needs_ids_(a.reads_edges()) {}
+        needs_ids_(a.reads_edges) {}
 
   JAXGRAD_INLINE int32_t begin(int32_t node) const { return offsets_[node]; }
   JAXGRAD_INLINE int32_t end(int32_t node) const { return offsets_[node + 1]; }
   JAXGRAD_INLINE int32_t id(uint32_t position) const { return ids_[position]; }
 
-  JAXGRAD_INLINE Edge edge(int32_t node, uint32_t position) const {
-    const int32_t other = neighbours_[position];
-    return {by_sender_ ? node : other, by_sender_ ? other : node, needs_ids_ ? ids_[position] : 0};
+  JAXGRAD_INLINE Edge edge(int32_t node, uint32_t position, int further = 0) const {
+    return {(neighbours_ + position)[further], node, needs_ids_ ? (ids_ + position)[further] : 0};
   }
 
  private:
   const int32_t *offsets_, *neighbours_, *ids_;
-  bool by_sender_, needs_ids_;
+  bool needs_ids_;
 };
 
 }  // namespace jaxgrad::graph

@@ -24,7 +24,7 @@ struct ScalarMath {
 
 // b holds the senders' scores, and p the receivers': alone going forward, and going backward first of kHeadStats
 // values, before the softmax's greatest score and inverse sum, and δ.
-template <class L>
+template <class L, bool kDrops>
 class AttentionBase : public TermBase<L> {
  public:
   using T = typename L::T;
@@ -36,16 +36,18 @@ class AttentionBase : public TermBase<L> {
         senders_(x.b, x.features, item, feature),
         receivers_(x.p, x.features, item, feature),
         x_(&x),
-        group_(item / x.batch),
+        group_(x.groups == 1 ? 0 : item / x.batch),
         head_(feature / x.features.sizes[1]),
         slope_(x.slopes[group_]),
-        position_(x.dropout.seeds ? x.dropout.starts[item].value() + head_ : 0) {}
+        position_(kDrops ? x.dropout.starts[item].value() + head_ : 0) {}
 
  protected:
+  JAXGRAD_INLINE auto neighbours_row(const Edge& e) const { return rows_.fetch_from(rows_.row(e.neighbour)); }
+
   JAXGRAD_INLINE Real activate(Real z) const { return z >= 0 || z < kLowest<Real> ? z : z * slope_; }
 
   JAXGRAD_INLINE Real dropped(Real weight, const Edge& e) const {
-    if (!x_->dropout.seeds) return weight;
+    if (!kDrops) return weight;
     return DropoutMask(x_->dropout.seeds[group_]).keeps(position_ + e.id * x_->mask_stride)
                ? weight * x_->dropout.scales[group_]
                : 0;
@@ -61,21 +63,20 @@ class AttentionBase : public TermBase<L> {
   Reader<L, Real> receivers_;
   const Arguments<T>* x_;
   int group_, head_;
-  Real slope_;
+  Real slope_, own_score_;
   uint64_t position_;
 };
 
 // Results: the output; in `extra`, its part from the edges with z < 0; in `head_stats`, the
 // greatest score, the inverse sum and the weight of those edges.
-template <class L>
-struct Attention : AttentionBase<L> {
+template <class L, bool kDrops>
+struct Attention : AttentionBase<L, kDrops> {
   using T = typename L::T;
   using Real = Wide<T>;
   using V = typename L::V;
   struct Fetched {
     typename Reader<L, T>::Fetched value;
     T sender;
-    Real receiver;
   };
   struct State {
     V all, negative;
@@ -84,20 +85,22 @@ struct Attention : AttentionBase<L> {
 
   Attention() = default;
   JAXGRAD_INLINE Attention(const Arguments<T>& x, int64_t item, int feature)
-      : AttentionBase<L>(x, x.a, item, feature) {}
+      : AttentionBase<L, kDrops>(x, x.a, item, feature) {}
 
   static JAXGRAD_INLINE State empty() { return {V{}, V{}, kLowest<Real>, 0, 0}; }
 
+  JAXGRAD_INLINE void visit(int32_t node) { this->own_score_ = *this->receivers_.row(node); }
+
   JAXGRAD_INLINE Fetched fetch(const Edge& e) const {
-    return {this->rows_.fetch_full(e), *this->senders_.address(e), *this->receivers_.address(e)};
+    return {this->neighbours_row(e), *this->senders_.row(e.neighbour)};
   }
 
   JAXGRAD_INLINE void add(State& s, const Fetched& f, const Edge& e) const {
-    const Real z = L::widen_one(f.sender) + f.receiver;
+    const Real z = L::widen_one(f.sender) + this->own_score_;
     Real factor, weight;
     raise_maximum<ScalarMath>(s.highest, this->activate(z), factor, weight);
     const Real kept = this->dropped(weight, e);
-    const V value = this->rows_.widen_full(f.value);
+    const V value = this->rows_.widen_known(f.value);
     s.all = s.all * factor + value * kept, s.total = s.total * factor + weight;
     s.negative = s.negative * factor + value * (z < 0 ? kept : 0),
     s.negative_total = s.negative_total * factor + (z < 0 ? weight : 0);
@@ -121,8 +124,8 @@ struct Attention : AttentionBase<L> {
 };
 
 // Results: the values' gradient; in `extra`, Σ w · slope · dropout · g; first in `head_stats`, Σ w · slope · δ.
-template <class L>
-struct AttentionGradient : AttentionBase<L> {
+template <class L, bool kDrops>
+struct AttentionGradient : AttentionBase<L, kDrops> {
   using T = typename L::T;
   using Real = Wide<T>;
   using V = typename L::V;
@@ -132,7 +135,6 @@ struct AttentionGradient : AttentionBase<L> {
   struct Fetched {
     typename Reader<L, T>::Fetched g;
     Receiver receiver;
-    T sender;
   };
   struct State {
     V d_value, sloped;
@@ -141,20 +143,21 @@ struct AttentionGradient : AttentionBase<L> {
 
   AttentionGradient() = default;
   JAXGRAD_INLINE AttentionGradient(const Arguments<T>& x, int64_t item, int feature)
-      : AttentionBase<L>(x, x.g, item, feature) {}
+      : AttentionBase<L, kDrops>(x, x.g, item, feature) {}
 
   static JAXGRAD_INLINE State empty() { return {V{}, V{}, 0}; }
 
+  JAXGRAD_INLINE void visit(int32_t node) { this->own_score_ = L::widen_one(*this->senders_.row(node)); }
+
   JAXGRAD_INLINE Fetched fetch(const Edge& e) const {
-    return {this->rows_.fetch_full(e), *reinterpret_cast<const Receiver*>(this->receivers_.address(e)),
-            *this->senders_.address(e)};
+    return {this->neighbours_row(e), *reinterpret_cast<const Receiver*>(this->receivers_.row(e.neighbour))};
   }
 
   JAXGRAD_INLINE void add(State& s, const Fetched& f, const Edge& e) const {
-    const Real z = L::widen_one(f.sender) + f.receiver.score, slope = z < 0 ? this->slope_ : 1;
+    const Real z = this->own_score_ + f.receiver.score, slope = z < 0 ? this->slope_ : 1;
     const Real weight = exponential(this->activate(z) - f.receiver.highest) * f.receiver.inverse,
                kept = this->dropped(weight, e);
-    const V g = this->rows_.widen_full(f.g);
+    const V g = this->rows_.widen_known(f.g);
     merge(s, {g * kept, g * (kept * slope), weight * slope * f.receiver.delta});
   }
 
@@ -168,18 +171,5 @@ struct AttentionGradient : AttentionBase<L> {
     if (Real* stats = this->head_stats(to)) stats[0] = s.sloped_delta, stats[1] = stats[2] = stats[3] = 0;
   }
 };
-
-// Calls f with the type of the reducer that the arguments ask for.
-template <class L, class F>
-auto with_reducer(const Arguments<typename L::T>& x, F f) {
-  const bool extreme = x.reduce == Reduce::kMax || x.reduce == Reduce::kMin;
-  if (x.kind == Kind::kAttention) return f(std::type_identity<Attention<L>>{});
-  if (x.kind == Kind::kAttentionGradient) return f(std::type_identity<AttentionGradient<L>>{});
-  if (x.kind == Kind::kSoftmax) return f(std::type_identity<SoftmaxSums<L>>{});
-  if (x.kind != Kind::kMessage) return f(std::type_identity<Sum<Gradient<L>>>{});
-  if (is_plain_copy(x))
-    return extreme ? f(std::type_identity<Extreme<Copy<L>>>{}) : f(std::type_identity<Sum<Copy<L>>>{});
-  return extreme ? f(std::type_identity<Extreme<Message<L>>>{}) : f(std::type_identity<Sum<Message<L>>>{});
-}
 
 }  // namespace jaxgrad::graph

@@ -10,7 +10,7 @@
 namespace jaxgrad::graph {
 
 struct Options {
-  int64_t kind, op, reduce, senders, receivers, summed_axes, innermost, mask_stride, chunk;
+  int64_t kind, op, reduce, senders, receivers, summed_axes, innermost, mask_stride, chunk_bits;
   bool on_edges, by_sender, negate;
   Integers sizes, roles, strides;  // a role, and a stride along each axis, for each of a, b, g, p and q
 };
@@ -21,7 +21,7 @@ struct Options {
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxgrad::graph::Options, JAXGRAD_FIELD(kind), JAXGRAD_FIELD(op),
                                       JAXGRAD_FIELD(reduce), JAXGRAD_FIELD(senders), JAXGRAD_FIELD(receivers),
                                       JAXGRAD_FIELD(summed_axes), JAXGRAD_FIELD(innermost), JAXGRAD_FIELD(mask_stride),
-                                      JAXGRAD_FIELD(chunk), JAXGRAD_FIELD(on_edges), JAXGRAD_FIELD(by_sender),
+                                      JAXGRAD_FIELD(chunk_bits), JAXGRAD_FIELD(on_edges), JAXGRAD_FIELD(by_sender),
                                       JAXGRAD_FIELD(negate), JAXGRAD_FIELD(sizes), JAXGRAD_FIELD(roles),
                                       JAXGRAD_FIELD(strides));
 
@@ -51,7 +51,8 @@ template <class U, class T>
 Operand<U> read_operand(Buffers& b, const Options& o, const Arguments<T>& a, int which, const char* name, bool needed,
                         int span = 1) {
   const Role role = Role(o.roles[which]);
-  const int64_t rows = role == Role::kSender ? o.senders : role == Role::kReceiver ? o.receivers : a.edges;
+  const bool of_senders = (role == Role::kOwn) == o.by_sender;
+  const int64_t rows = role == Role::kEdge ? a.edges : of_senders ? o.senders : o.receivers;
   const int64_t width = b.extent(kFirstOperand + which, 3);
   Operand<U> x{b.operand<U>(name, {a.groups, a.batch, rows, width}, !needed), role, rows, int(width)};
   int64_t reach = span;
@@ -83,19 +84,27 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
   if (b.failed()) return a;
 
   const int64_t nodes = o.by_sender ? o.senders : o.receivers;
-  a.senders = b.operand<int32_t>("senders", {a.groups, a.edges});
-  a.receivers = b.operand<int32_t>("receivers", {a.groups, a.edges});
+  a.neighbours = b.operand<int32_t>("senders", {a.groups, a.edges});
+  a.owners = b.operand<int32_t>("receivers", {a.groups, a.edges});
+  if (o.by_sender) std::swap(a.neighbours, a.owners);
   a.index = {b.operand<int32_t>("offsets", {a.groups, nodes + 1}, o.on_edges),
              b.operand<int32_t>("neighbours", {a.groups, a.edges}, o.on_edges),
-             b.operand<int32_t>("ids", {a.groups, a.edges}, o.on_edges), nodes, o.by_sender};
+             b.operand<int32_t>("ids", {a.groups, a.edges}, o.on_edges), nodes};
   a.a = read_operand<T>(b, o, a, 0, "a", a.kind == Kind::kAttention);
   a.b = read_operand<T>(b, o, a, 1, "b", attends);
   a.g = read_operand<T>(b, o, a, 2, "g", backward);
   a.p = read_operand<Wide<T>>(b, o, a, 3, "p", attends, backward ? kHeadStats : 1);
   a.q = read_operand<Wide<T>>(b, o, a, 4, "q", false);
   b.expect(!attends || !(backward ? a.g : a.a).spread, "attention needs whole rows");
+  b.expect(!attends || ((backward ? a.g : a.a).role == Role::kNeighbour &&
+                        a.b.role == (backward ? Role::kOwn : Role::kNeighbour) &&
+                        a.p.role == (backward ? Role::kNeighbour : Role::kOwn)),
+           "attention's operands have the wrong rows");
   a.slopes = b.operand<Wide<T>>("slope", {a.groups}, !attends);
   a.dropout = read_dropout<Wide<T>>(b, a.groups, a.batch, kOptional);
+
+  const auto on_edges = [](const Operand<T>& x) { return x.data && x.role == Role::kEdge; };
+  a.reads_edges = on_edges(a.a) || on_edges(a.b) || on_edges(a.g) || a.dropout.seeds;
 
   const Extents result{a.groups, a.batch, o.on_edges ? a.edges : nodes, a.features.count / a.features.summed};
   if (b.result_type(0) == data_type<T>()) a.out = b.result<T>("out", result);
@@ -179,8 +188,8 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
         if constexpr (!std::is_integral_v<T>) {
           if (!options.on_edges) {
             const int64_t bytes = b.result_extent(3, 0);
-            const Hubs hubs{int(options.chunk), b.result<uint8_t>("scratch", {bytes}), bytes};
-            b.expect(options.chunk > 0 && options.chunk <= 1 << 20, "needs a chunk of 1 to 2^20 edges");
+            const Hubs hubs{int(options.chunk_bits), b.result<uint8_t>("scratch", {bytes}), bytes};
+            b.expect(options.chunk_bits >= 0 && options.chunk_bits <= 20, "needs a chunk of 1 to 2^20 edges");
             return b.failed() ? nullptr : launch_aggregate(a, hubs, stream);
           }
         }

@@ -12,9 +12,9 @@ void aggregate_rows(const Arguments<T>& a, int64_t begin, int64_t end);
 template <cpu::Isa kIsa, class T>
 void map_rows(const Arguments<T>& a, int64_t begin, int64_t end);
 
-// A node with more edges than `chunk` is a hub: it is cut at each multiple of `chunk` in the index.
+// A node with more edges than a chunk is a hub: it is cut wherever a chunk of the index starts.
 struct Hubs {
-  int chunk;
+  int chunk_bits;
   uint8_t* states;  // scratch, for one state at each cut
   int64_t bytes;
 };

@@ -18,20 +18,30 @@ class Reader {
   JAXGRAD_INLINE Reader(const Operand<U>& x, const Features& features, int64_t item, int feature)
       : x_(&x), first_(x.data ? x.data + item * x.rows * x.width + features.offset(feature, x.strides) : nullptr) {}
 
+  JAXGRAD_INLINE const U* row(uint32_t index) const { return first_ + uint64_t(index) * uint32_t(x_->width); }
   JAXGRAD_INLINE const U* address(const Edge& e) const {
-    return first_ + int64_t(x_->role == Role::kSender     ? e.sender
-                            : x_->role == Role::kReceiver ? e.receiver
-                                                          : e.id) *
-                        x_->width;
+    return row(x_->role == Role::kNeighbour ? e.neighbour : x_->role == Role::kOwn ? e.own : e.id);
   }
 
   JAXGRAD_INLINE bool exists() const { return x_->data; }
   JAXGRAD_INLINE Fetched fetch(const Edge& e) const { return exists() ? L::fetch(address(e), x_->spread) : Fetched{}; }
   JAXGRAD_INLINE typename L::V widen(const Fetched& x) const { return L::template widen<U>(x, x_->spread); }
 
-  // For an operand that is known to exist and to have all the features.
-  JAXGRAD_INLINE Fetched fetch_full(const Edge& e) const { return L::fetch(address(e), false); }
-  static JAXGRAD_INLINE typename L::V widen_full(const Fetched& x) { return L::template widen<U>(x, false); }
+  // For an operand that is known to exist, and whether it is spread.
+  template <bool kSpread = false>
+  static JAXGRAD_INLINE auto fetch_from(const U* address) {
+    if constexpr (kSpread)
+      return *address;
+    else
+      return L::fetch(address, false);
+  }
+  template <bool kSpread = false, class Raw>
+  static JAXGRAD_INLINE auto widen_known(const Raw& x) {
+    if constexpr (kSpread)
+      return L::widen_one(x);
+    else
+      return L::template widen<U>(x, false);
+  }
 
  private:
   const Operand<U>* x_;
@@ -51,9 +61,13 @@ struct TermBase {
   using V = typename L::V;
   using Narrow = Reader<L, T>;
   using Widened = Reader<L, Wide<T>>;
+
+  // An aggregation calls this before a node's edges.
+  JAXGRAD_INLINE void visit(int32_t) {}
 };
 
-// A whole row of a: the plain sum and max, which deserve code with no choices in it.
+// Message and Gradient serve every case. Copy, Product and Chosen are their commonest, with no choices left in the
+// code: those would cost more than the loads.
 template <class L>
 struct Copy : TermBase<L> {
   using B = TermBase<L>;
@@ -63,8 +77,52 @@ struct Copy : TermBase<L> {
   Copy() = default;
   JAXGRAD_INLINE Copy(const Arguments<typename B::T>& x, int64_t item, int feature)
       : a(x.a, x.features, item, feature) {}
-  JAXGRAD_INLINE Fetched fetch(const Edge& e) const { return a.fetch_full(e); }
-  JAXGRAD_INLINE typename B::V value(const Fetched& f) const { return a.widen_full(f); }
+  JAXGRAD_INLINE Fetched fetch(const Edge& e) const { return a.fetch_from(a.address(e)); }
+  JAXGRAD_INLINE typename B::V value(const Fetched& f) const { return a.widen_known(f); }
+};
+
+template <class L, bool kSpread>
+struct Product : TermBase<L> {
+  using B = TermBase<L>;
+  struct Fetched {
+    typename B::Narrow::Fetched a;
+    std::conditional_t<kSpread, typename B::T, typename B::Narrow::Fetched> b;
+  };
+  typename B::Narrow a, b;
+
+  Product() = default;
+  JAXGRAD_INLINE Product(const Arguments<typename B::T>& x, int64_t item, int feature)
+      : a(x.a, x.features, item, feature), b(x.b, x.features, item, feature) {}
+  JAXGRAD_INLINE Fetched fetch(const Edge& e) const {
+    return {a.fetch_from(a.address(e)), b.template fetch_from<kSpread>(b.address(e))};
+  }
+  JAXGRAD_INLINE typename B::V value(const Fetched& f) const {
+    return a.widen_known(f.a) * b.template widen_known<kSpread>(f.b);
+  }
+};
+
+// g from the neighbours whose extreme, p, is this node's a.
+template <class L>
+struct Chosen : TermBase<L> {
+  using B = TermBase<L>;
+  struct Fetched {
+    typename B::Narrow::Fetched g;
+    typename B::Widened::Fetched extreme;
+  };
+  typename B::Narrow a, g;
+  typename B::Widened extreme;
+  typename B::V own;
+
+  Chosen() = default;
+  JAXGRAD_INLINE Chosen(const Arguments<typename B::T>& x, int64_t item, int feature)
+      : a(x.a, x.features, item, feature), g(x.g, x.features, item, feature), extreme(x.p, x.features, item, feature) {}
+  JAXGRAD_INLINE void visit(int32_t node) { own = a.widen_known(a.fetch_from(a.row(node))); }
+  JAXGRAD_INLINE Fetched fetch(const Edge& e) const {
+    return {g.fetch_from(g.row(e.neighbour)), extreme.fetch_from(extreme.row(e.neighbour))};
+  }
+  JAXGRAD_INLINE typename B::V value(const Fetched& f) const {
+    return L::where(own == extreme.widen_known(f.extreme), g.widen_known(f.g), typename B::V{});
+  }
 };
 
 template <class L>
@@ -151,22 +209,6 @@ template <class L>
 JAXGRAD_INLINE void store_result(const Arguments<typename L::T>& x, int64_t at, typename L::V value) {
   if (x.negate) value = typename L::V{} - value;
   x.out ? L::store(x.out + at, value) : L::store(x.wide_out + at, value);
-}
-
-template <class T>
-JAXGRAD_INLINE bool is_plain_copy(const Arguments<T>& x) {
-  return x.kind == Kind::kMessage && x.op == Op::kCopy && x.a.data && !x.a.spread;
-}
-
-// Calls f with the type of the term that a map over the edges computes.
-template <class L, class F>
-auto with_map_term(const Arguments<typename L::T>& x, F f) {
-  if constexpr (!std::is_integral_v<typename L::T>) {
-    if (x.kind == Kind::kSoftmax) return f(std::type_identity<Softmax<L, false>>{});
-    if (x.kind == Kind::kSoftmaxGradient) return f(std::type_identity<Softmax<L, true>>{});
-    if (x.kind != Kind::kMessage) return f(std::type_identity<Gradient<L>>{});
-  }
-  return f(std::type_identity<Message<L>>{});
 }
 
 }  // namespace jaxgrad::graph

@@ -67,7 +67,7 @@ std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device,
     at_once = p.teams_a_launch = std::min(at_once, scratch_bytes(problem) / p.mailbox_bytes());
     if (at_once == 0) return {};
   }
-  p.microseconds = ceil_div(teams, at_once) * persistent_microseconds(problem, p, at_once * p.blocks);
+  p.microseconds = ceil_div(teams, at_once) * persistent_microseconds(problem, p);
   return p;
 }
 

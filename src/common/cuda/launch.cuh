@@ -68,6 +68,12 @@ inline int bits_for(int64_t count, int most) {
   return bits;
 }
 
+// a / b, for where that is usually 0: a division takes some twenty instructions.
+__device__ inline uint32_t quotient_if_any(uint32_t a, uint32_t b) {
+  if (__builtin_expect(a < b, true)) return 0;
+  return a / b;
+}
+
 __device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 }  // namespace jaxgrad::cuda

@@ -69,11 +69,6 @@ JAXGRAD_PTX float tanh_approx(float x) {
   return x;
 }
 
-JAXGRAD_PTX float reciprocal_approx(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 JAXGRAD_PTX uint32_t round_to_tf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;

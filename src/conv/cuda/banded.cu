@@ -23,7 +23,7 @@ __device__ uint32_t block_at(uint32_t matrix, int row_bytes, int row, int column
 template <class T, int kBlocks>
 class Chunk {
  protected:
-  using Taps = BandTaps<16 * kBlocks>;
+  using Taps = HeldTaps<4 * kBlocks, InBand>;
   using Band = Pack<Pack<float, Taps::kSlots>, 2>;  // a lane's part of two rows, 8 apart
   using Sums = Pack<Pack<float, 4>, kSlab / 8>;
   static constexpr int kHalo = 16 * (kBlocks - 1);
@@ -58,7 +58,7 @@ class Chunk {
 
   __device__ Filter<T, Taps> filter(int64_t first_step, int half) const {
     const int64_t step = first_step + warp_row() + band_row(half);
-    return {a_, Taps(band_row(half)), item_, step, head_, bounds_.outputs.holds(step)};
+    return {a_, Taps{band_row(half)}, item_, step, head_, bounds_.outputs.holds(step)};
   }
 
   __device__ int64_t dynamic_offset(int64_t step) const {
@@ -69,11 +69,12 @@ class Chunk {
     // All loads are under way before the first is used.
     const auto loaded = generate<2>([&](int half) {
       const int64_t step = first_step + warp_row() + band_row(half);
-      const T* weights = a_.weights + (a_.dynamic ? dynamic_offset(step)
-                                                  : (item_ / uint32_t(a_.batch) * a_.heads + head_) * int64_t(a_.taps));
+      const T* weights =
+          a_.weights + (a_.dynamic ? dynamic_offset(step)
+                                   : (quotient_if_any(item_, a_.batch) * a_.heads + head_) * int64_t(a_.taps));
       const uint32_t count = bounds_.outputs.holds(step) ? a_.taps : 0;
       Pack<uint32_t, Taps::kSlots> bits;
-      Taps(band_row(half)).each([&](int slot, int k) { bits[slot] = uint32_t(k) < count ? weights[k].bits : 0; });
+      Taps{band_row(half)}.each([&](int slot, int k) { bits[slot] = uint32_t(k) < count ? weights[k].bits : 0; });
       return bits;
     });
     Band band;
@@ -201,7 +202,7 @@ class Backward : Chunk<T, kBlocks> {
 
  public:
   static constexpr int kThreads = 2 * kSteps, kSharedBytes = (kSteps + kInputs) * kRowBytes + kSteps * kBandBytes,
-                       kResident = 3;
+                       kResident = kBlocks == 2 ? 3 : 2;
 
   __device__ explicit Backward(const Arguments<T>& a) : B(a), first_step_(first_ + a.padding - kHalo) {}
 
@@ -290,7 +291,7 @@ class Backward : Chunk<T, kBlocks> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t row = a_.padding - kHalo + warp_row() + B::band_row(half), count = row < rows ? a_.taps : 0;
-      typename B::Taps(B::band_row(half)).each([&](int slot, int k) {
+      typename B::Taps{B::band_row(half)}.each([&](int slot, int k) {
         if (uint32_t(k) < count) put(row, k, gradient[half][slot]);
       });
     }

@@ -22,8 +22,8 @@ constexpr int kTapsALane = kMostHeldTaps / 32;
 template <class T, bool kGradient>
 __global__ __launch_bounds__(kBlock) void process_filters(const __grid_constant__ Arguments<T> a, int lane_bits) {
   Wide<T> w[kTapsALane], d[kTapsALane] = {};
-  process_filter_row<kGradient, Convert<T>>(a, global_thread() >> lane_bits, DealtTaps<kTapsALane>{1 << lane_bits}, w,
-                                            d);
+  process_filter_row<kGradient, Convert<T>>(a, global_thread() >> lane_bits,
+                                            HeldTaps<kTapsALane, Dealt>{1 << lane_bits}, w, d);
 }
 
 template <class T, bool kGradient>

@@ -21,26 +21,48 @@ struct Place {
   }
 };
 
-// Lanes take turns at the taps, and keep up to kSlots each in registers.
-template <int kSlots>
-struct DealtTaps {
-  int lanes;
+// Up to kSlots taps in a lane's registers. `Where` gives a slot's tap, and how many lanes share the filter.
+template <int kSlotCount, class Where>
+struct HeldTaps {
+  static constexpr int kSlots = kSlotCount;
+  Where where;
 
   template <class F>
   __device__ void each(F f) const {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) f(slot, slot * lanes + (threadIdx.x & (lanes - 1)));
+    for (int slot = 0; slot < kSlots; ++slot) f(slot, where.tap(slot));
+  }
+  // In a rolled loop, since the question is long and mostly not asked.
+  template <class Question>
+  __device__ auto ask(Question question) const {
+    uint32_t answers = 0;
+#pragma unroll 1
+    for (int slot = 0; slot < kSlots; ++slot) answers |= question(where.tap(slot)) << slot;
+    return [answers](int slot) { return answers >> slot & 1; };
   }
   template <class Real, class Op>
   __device__ Real across(Real x, Op op) const {
-    return reduce_lanes(x, lanes, op);
+    return reduce_lanes(x, where.lanes, op);
   }
 };
 
-// A warp takes turns at the taps, and keeps them in memory.
-struct LongTaps {
-  int count;
+// Lanes take turns at the taps.
+struct Dealt {
+  int lanes;
 
+  __device__ int tap(int slot) const { return slot * lanes + (threadIdx.x & (lanes - 1)); }
+};
+
+// One row of a band whose taps start at column `row`, as mma lays it out: four lanes, each with 2 columns in every 8.
+struct InBand {
+  static constexpr int lanes = 4;
+  int row;
+
+  __device__ int tap(int slot) const { return threadIdx.x % 4 * 2 - row + slot / 2 * 8 + slot % 2; }
+};
+
+// A warp takes turns at the taps, and keeps them in memory.
+struct LongTaps : AllTaps {
   template <class F>
   __device__ void each(F f) const {
     for (int k = threadIdx.x % 32; k < count; k += 32) f(k, k);
@@ -48,25 +70,6 @@ struct LongTaps {
   template <class Real, class Op>
   __device__ Real across(Real x, Op op) const {
     return reduce_lanes(x, 32, op);
-  }
-};
-
-// One row of a band whose taps start at column `row`, as mma lays it out: four lanes, each with 2 columns in every 8.
-template <int kColumns>
-struct BandTaps {
-  static constexpr int kSlots = kColumns / 4;
-  int first;
-
-  __device__ explicit BandTaps(int row) : first(threadIdx.x % 4 * 2 - row) {}
-
-  template <class F>
-  __device__ void each(F f) const {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) f(slot, first + slot / 2 * 8 + slot % 2);
-  }
-  template <class Real, class Op>
-  __device__ Real across(Real x, Op op) const {
-    return reduce_lanes(x, 4, op);
   }
 };
 

@@ -1,5 +1,5 @@
 #include "common/cpu/simd.h"
-#include "graph/attention.h"
+#include "graph/choice.h"
 #include "graph/launch.h"
 
 namespace jaxgrad::graph {
@@ -38,9 +38,9 @@ void with_lanes(const Features& features, F f) {
 
 // Asks for the part of a neighbour's row that a later edge will read.
 template <class U>
-void warm(const Operand<U>& x, int64_t item, const Edge& e, Role far_end, int first, int count) {
-  if (!x.data || x.role != far_end || first >= x.width) return;
-  const U* row = x.data + (item * x.rows + (far_end == Role::kSender ? e.sender : e.receiver)) * x.width;
+void warm(const Operand<U>& x, int64_t item, const Edge& e, int first, int count) {
+  if (!x.data || x.role != Role::kNeighbour || first >= x.width) return;
+  const U* row = x.data + (item * x.rows + e.neighbour) * x.width;
   for (int i = first; i < lesser(first + count, x.width); i += 64 / sizeof(U)) __builtin_prefetch(row + i);
 }
 
@@ -51,7 +51,6 @@ void aggregate_block(const Arguments<T>& a, int64_t item, int32_t begin, int32_t
   constexpr int kRun = 1024;  // edges summed on their own, which keeps a hub's rounding error down
   const int vectors = lesser(kVectors, (a.features.count - first) / kCount);
   const Segments segments(a, item / a.batch);
-  const Role far_end = a.index.by_sender ? Role::kReceiver : Role::kSender;
   const int64_t last = segments.end(end - 1);
   Reducer reducers[kVectors];
   for (int v = 0; v < vectors; ++v) reducers[v] = Reducer(a, item, first + v * kCount);
@@ -59,14 +58,13 @@ void aggregate_block(const Arguments<T>& a, int64_t item, int32_t begin, int32_t
   for (int32_t node = begin; node < end; ++node) {
     typename Reducer::State total[kVectors], run[kVectors];
     const int64_t start = segments.begin(node), stop = segments.end(node);
-    for (int v = 0; v < vectors; ++v) total[v] = Reducer::empty();
+    for (int v = 0; v < vectors; ++v) total[v] = Reducer::empty(), reducers[v].visit(node);
     for (int64_t from = start; from < stop; from += kRun) {
       for (int v = 0; v < vectors; ++v) run[v] = Reducer::empty();
       for (int64_t position = from; position < lesser(from + kRun, stop); ++position) {
         const Edge e = segments.edge(node, position), later = segments.edge(node, lesser(position + kAhead, last - 1));
-        warm(a.a, item, later, far_end, first, vectors * kCount),
-            warm(a.g, item, later, far_end, first, vectors * kCount);
-        warm(a.p, item, later, far_end, first, vectors * kCount);
+        warm(a.a, item, later, first, vectors * kCount), warm(a.g, item, later, first, vectors * kCount);
+        warm(a.p, item, later, first, vectors * kCount);
         for (int v = 0; v < vectors; ++v) reducers[v].add(run[v], reducers[v].fetch(e), e);
       }
       for (int v = 0; v < vectors; ++v) Reducer::merge(total[v], run[v]);
@@ -90,8 +88,8 @@ void map_block(const Arguments<T>& a, int64_t item, int64_t begin, int count, in
   for (int r = 0; r < features.summed; r += sums_lanes ? L::kCount : 1) {
     const Term term(a, item, output * features.summed + r);
     for (int i = 0; i < count; ++i) {
-      const Edge e{a.senders[graph + i], a.receivers[graph + i], int32_t(begin + i)};
-      if (e.sender >= 0) sums[i] += term.value(term.fetch(e));
+      const Edge e{a.neighbours[graph + i], a.owners[graph + i], int32_t(begin + i)};
+      if (e.own >= 0) sums[i] += term.value(term.fetch(e));
     }
   }
   for (int i = 0; i < count; ++i) {

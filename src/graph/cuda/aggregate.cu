@@ -1,8 +1,6 @@
 // The one aggregation schedule. A team of threads takes one node through one slice of the features: its lanes lie
 // across the features, and its ways take turns at the edges. Nothing is added in an order that could vary.
-#include <cstdlib>
-
-#include "graph/attention.h"
+#include "graph/choice.h"
 #include "graph/cuda/lanes.cuh"
 #include "graph/launch.h"
 
@@ -24,18 +22,18 @@ __device__ State from_lane(const State& state, int distance) {
 
 template <class Reducer>
 __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t node, uint32_t first, uint32_t end,
-                     int ways) {
+                     int way, int ways) {
   constexpr int kAtOnce = kEdgesAtOnce<Reducer>;
   auto state = Reducer::empty();
-  for (; first < end; first += kAtOnce * ways) {
-    // Past the end, the first edge is fetched again, which needs no branch.
-    const auto exists = [&](int i) { return first + i * ways < end; };
+  for (first += way * kAtOnce; first < end; first += kAtOnce * ways) {
+    // Past the end, row 0 is fetched, which needs no branch.
+    const uint32_t left = end - first;
     const auto edges =
-        generate<kAtOnce>([&](int i) { return segments.edge(node, exists(i) ? first + i * ways : first); });
+        generate<kAtOnce>([&](int i) { return i < left ? segments.edge(node, first, i) : Edge{0, node, 0}; });
     const auto fetched = generate<kAtOnce>([&](int i) { return reducer.fetch(edges[i]); });
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (exists(i)) reducer.add(state, fetched[i], edges[i]);
+      if (i < left) reducer.add(state, fetched[i], edges[i]);
     }
   }
   return state;
@@ -44,11 +42,12 @@ __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t n
 // Runs twice. First each team takes the run of a hub's edges that starts at one cut. Then each takes one node, up to
 // its first cut if it is a hub, and merges in the runs.
 template <class Reducer, class T>
-__global__ __launch_bounds__(kBlock) void aggregate(const __grid_constant__ Arguments<T> a, Teams teams, Hubs hubs,
-                                                    bool on_cuts) {
+__global__ __launch_bounds__(kBlock, sizeof(typename Reducer::State) <= 16 ? 8 : 5) void aggregate(
+    const __grid_constant__ Arguments<T> a, Teams teams, Hubs hubs, bool on_cuts) {
   using State = typename Reducer::State;
   const int lanes = 1 << teams.lane_bits, ways = 1 << teams.way_bits;
-  const uint32_t outer = blockIdx.x / teams.blocks, item = outer / teams.slices, group = item / uint32_t(a.batch);
+  const uint32_t outer = quotient_if_any(blockIdx.x, teams.blocks), item = quotient_if_any(outer, teams.slices),
+                 group = quotient_if_any(item, a.batch);
   const int64_t team =
       (int64_t(blockIdx.x - outer * teams.blocks) * kBlock + threadIdx.x) >> (teams.lane_bits + teams.way_bits);
   const int vector = (outer - item * teams.slices) * lanes + (threadIdx.x & (lanes - 1)),
@@ -57,21 +56,23 @@ __global__ __launch_bounds__(kBlock) void aggregate(const __grid_constant__ Argu
 
   int32_t node = -1;
   if (vector < teams.vectors && team < (on_cuts ? teams.cuts : a.index.nodes)) {
-    node = on_cuts ? (a.index.by_sender ? a.senders : a.receivers)[group * a.edges + segments.id(team * hubs.chunk)]
-                   : team;
+    node = on_cuts ? a.owners[group * a.edges + segments.id(team << hubs.chunk_bits)] : team;
   }
   const uint32_t begin = node < 0 ? 0 : segments.begin(node), end = node < 0 ? 0 : segments.end(node),
-                 chunk = hubs.chunk;
+                 chunk = 1 << hubs.chunk_bits;
   const bool is_hub = end - begin > chunk;
   const uint32_t first = on_cuts ? team * chunk : begin;
-  const uint32_t stop = on_cuts ? (is_hub ? lesser(end, first + chunk) : 0) : is_hub ? round_up(begin, chunk) : end;
+  const uint32_t stop = on_cuts  ? (is_hub ? lesser(end, first + chunk) : 0)
+                        : is_hub ? (begin + chunk - 1) & -chunk
+                                 : end;
 
-  const Reducer reducer(a, item, lesser(vector, teams.vectors - 1) * Reducer::Lanes::kCount);
-  State state = fold(reducer, segments, node, first + way, stop, ways);
+  Reducer reducer(a, item, lesser(vector, teams.vectors - 1) * Reducer::Lanes::kCount);
+  if (node >= 0) reducer.visit(node);
+  State state = fold(reducer, segments, node, first, stop, way, ways);
   State* runs = reinterpret_cast<State*>(hubs.states) + item * teams.cuts * teams.vectors + vector;
   if (is_hub && !on_cuts) {
 #pragma unroll 4
-    for (int64_t cut = stop / chunk + way; cut * chunk < end; cut += ways)
+    for (int64_t cut = (stop >> hubs.chunk_bits) + way; cut * chunk < end; cut += ways)
       Reducer::merge(state, runs[cut * teams.vectors]);
   }
   for (int distance = lanes; distance < lanes * ways; distance *= 2) Reducer::merge(state, from_lane(state, distance));
@@ -83,14 +84,14 @@ __global__ __launch_bounds__(kBlock) void aggregate(const __grid_constant__ Argu
 }
 
 // Slices run one after another. Where a narrow slice of the neighbours' rows fits L2 and whole rows do not, it is read
-// from device memory once. Rows of edges are read once anyway, and best whole.
+// from device memory once. Rows of edges are read once anyway, and with few edges a node, each slice's
+// start costs more than it saves.
 template <class T>
 int choose_lane_bits(const Arguments<T>& a, int vectors, int vector_bytes) {
-  constexpr int64_t kCacheBytes = 32 << 20, kLeastSliceBytes = 128;
+  constexpr int64_t kCacheBytes = 32 << 20, kLeastSliceBytes = 128, kLeastDegree = 64;
   const int whole = bits_for(vectors, 5);
-  if (const char* forced = getenv("LANE_BITS")) return lesser(whole, atoi(forced));
-  if (a.reads_edges()) return whole;
-  const int64_t neighbours = (a.index.by_sender && a.g.data ? a.g : a.a).rows;
+  if (a.reads_edges || a.edges < kLeastDegree * a.index.nodes) return whole;
+  const int64_t neighbours = (a.g.data ? a.g : a.a).rows;
   for (int bits = whole; vector_bytes << bits >= kLeastSliceBytes; --bits) {
     if (neighbours * (vector_bytes << bits) <= kCacheBytes) return bits;
   }
@@ -99,8 +100,9 @@ int choose_lane_bits(const Arguments<T>& a, int vectors, int vector_bytes) {
 
 template <class Reducer, class T>
 Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+  const int chunk = 1 << hubs.chunk_bits;
   Teams teams{.vectors = a.features.count / Reducer::Lanes::kCount,
-              .cuts = a.edges > hubs.chunk ? ceil_div(a.edges, hubs.chunk) : 0};
+              .cuts = a.edges > chunk ? ceil_div(a.edges, chunk) : 0};
   teams.lane_bits = choose_lane_bits(a, teams.vectors, Reducer::Lanes::kCount * sizeof(T));
   teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
   if (a.items() * teams.cuts * teams.vectors * int64_t(sizeof(typename Reducer::State)) > hubs.bytes)
@@ -108,8 +110,8 @@ Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
 
   for (const bool on_cuts : {true, false}) {
     const int64_t count = on_cuts ? teams.cuts : a.index.nodes,
-                  edges_a_team = on_cuts ? hubs.chunk : a.edges / a.index.nodes;
-    teams.way_bits = bits_for(edges_a_team / (getenv("WAY_DIV") ? atoi(getenv("WAY_DIV")) : 16), 5 - teams.lane_bits);
+                  edges_a_team = on_cuts ? chunk : a.edges / a.index.nodes;
+    teams.way_bits = bits_for(edges_a_team / (4 * kEdgesAtOnce<Reducer>), 5 - teams.lane_bits);
     teams.blocks = ceil_div(count << (teams.lane_bits + teams.way_bits), kBlock);
     JAXGRAD_TRY(launch(aggregate<Reducer, T>, {a.items() * teams.slices * teams.blocks, kBlock}, stream, a, teams, hubs,
                        on_cuts));

@@ -67,7 +67,7 @@ Failure with_lanes(const Features& features, F f) {
 // How many edges a thread has under way at once: about 32 registers' worth.
 template <class Term>
 inline constexpr int kEdgesAtOnce = sizeof(typename Term::Fetched) <= 16   ? 8
-                                    : sizeof(typename Term::Fetched) <= 48 ? 4
+                                    : sizeof(typename Term::Fetched) <= 32 ? 4
                                                                            : 2;
 
 }  // namespace jaxgrad::graph

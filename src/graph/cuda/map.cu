@@ -1,7 +1,7 @@
 // A term on every edge, in the caller's order, summed over the axes that its result does not have.
+#include "graph/choice.h"
 #include "graph/cuda/lanes.cuh"
 #include "graph/launch.h"
-#include "graph/terms.h"
 
 namespace jaxgrad::graph {
 namespace {
@@ -15,15 +15,15 @@ __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<
   using L = typename Term::Lanes;
   const Features& features = a.features;
   const bool sums_lanes = features.sums_innermost();
-  const uint32_t item = blockIdx.x / blocks;
+  const uint32_t item = quotient_if_any(blockIdx.x, blocks);
   const int64_t team = (int64_t(blockIdx.x - item * blocks) * kBlock + threadIdx.x) >> lane_bits,
-                block = team / columns;
+                block = columns == 1 ? team : team / columns;
   const int lane = threadIdx.x & ((1 << lane_bits) - 1),
             output = (team - block * columns) * (sums_lanes ? 1 : L::kCount);
-  const int64_t first = block * kEdgesAThread, graph = item / uint32_t(a.batch) * a.edges;
+  const int64_t first = block * kEdgesAThread, graph = quotient_if_any(item, a.batch) * a.edges;
 
   const auto edges = generate<kEdgesAThread>([&](int i) {
-    return first + i < a.edges ? Edge{a.senders[graph + first + i], a.receivers[graph + first + i], int32_t(first + i)}
+    return first + i < a.edges ? Edge{a.neighbours[graph + first + i], a.owners[graph + first + i], int32_t(first + i)}
                                : Edge{-1};
   });
   Pack<typename L::V, kEdgesAThread> sums = {};
@@ -31,10 +31,10 @@ __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<
   for (int r = lane * step; r < features.summed; r += step << lane_bits) {
     const Term term(a, item, output * features.summed + r);
     const auto fetched = generate<kEdgesAThread>(
-        [&](int i) { return edges[i].sender >= 0 ? term.fetch(edges[i]) : typename Term::Fetched{}; });
+        [&](int i) { return edges[i].neighbour >= 0 ? term.fetch(edges[i]) : typename Term::Fetched{}; });
 #pragma unroll
     for (int i = 0; i < kEdgesAThread; ++i) {
-      if (edges[i].sender >= 0) sums[i] = sums[i] + term.value(fetched[i]);
+      if (edges[i].neighbour >= 0) sums[i] = sums[i] + term.value(fetched[i]);
     }
   }
 

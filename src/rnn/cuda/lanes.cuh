@@ -65,11 +65,11 @@ struct Lanes {
   static __device__ double tanh_of(double x) { return ::tanh(x); }
 
   static __device__ float sigmoid_of(float x) {
-    return kCoarse ? 0.5f * tanh_approx(0.5f * x) + 0.5f : reciprocal_approx(1 + exponential(-x));
+    return kCoarse ? 0.5f * tanh_approx(0.5f * x) + 0.5f : reciprocal(1 + exponential(-x));
   }
   static __device__ float tanh_of(float x) {
     if (kCoarse) return tanh_approx(x);
-    const float closed = 1 - 2 * reciprocal_approx(1 + exponential(2 * x));
+    const float closed = 1 - 2 * reciprocal(1 + exponential(2 * x));
     return x * x < kTanhSeriesBound ? tanh_series(x) : closed;
   }
 };
