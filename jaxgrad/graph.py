@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxgrad._ffi.explicit_axes import with_automatic_axes
 from jaxgrad._ffi.graph_check import describe_report, find_bad_index, raise_at_run_time
-from jaxgrad._ffi.operation import with_automatic_axes
 from jaxgrad.ops.checks import Checks
 
 _LARGEST = 2**31 - 2
@@ -157,7 +157,7 @@ def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: 
         return Graph(senders, receivers, _index(senders, receivers, counts[0]), _index(receivers, senders, counts[1]))
 
     with jax.named_scope("jaxgrad.Graph.from_edges"):
-        return with_automatic_axes(build, PartitionSpec, words, mask)
+        return with_automatic_axes(build, lambda *_: PartitionSpec(), words, mask)
 
 
 def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:

@@ -100,11 +100,11 @@ class PartitionedGraph:
             if index is not None:
                 rows = jax.lax.switch(index, [fetch(distance) for distance in range(1, parts)], rows)
             # Widened, so that the blocks' sums are not rounded to 16 bits one by one.
-            rows, options = rows.astype(sums.dtype), {"implementation": implementation}
+            rows = rows.astype(sums.dtype)
             part = (
-                send_u_recv(block.graph, rows, **options)
+                send_u_recv(block.graph, rows, implementation=implementation)
                 if weights is None
-                else send_ue_recv(block.graph, rows, weights, **options)
+                else send_ue_recv(block.graph, rows, weights, implementation=implementation)
             )
             return sums.at[block.received].add(part.astype(sums.dtype), mode="drop", unique_indices=True), None
 

@@ -75,6 +75,7 @@ void define_rnn_plans(nb::module_& m) {
 }  // namespace jaxgrad
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // JAX's caches outlive the module, and keep a DeviceLimits alive
   m.def("handlers", jaxgrad::handlers);
   jaxgrad::define_device(m);
   jaxgrad::define_rnn_plans(m);

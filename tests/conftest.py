@@ -5,8 +5,10 @@ import pytest
 
 # Several test processes share one GPU, and the mesh tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Tuning XLA's products would take most of a GPU run's time, and tests nothing of ours.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+# Tuning and optimising XLA's own code would take most of a run's time, and tests nothing of ours.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_backend_optimization_level=0"
+)
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgrad._ffi.library import Arrays
 
@@ -128,7 +128,9 @@ class Kernel:
 
         def run(shares: Arrays) -> Arrays:
             sizes = {a: n for name, x in shares.items() for a, n in zip(self._axes(name, x.ndim), x.shape, strict=True)}
-            origins = {f"origin_{axis}": jax.lax.axis_index(names) * sizes[axis] for axis, names in splits.items()}
-            return self._merged(shares, **(origins if self.wants_origins else {}))
+            # This is traced while compiling, under the caller's mesh, whose explicit axes mean nothing to one share.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                origins = {f"origin_{axis}": jax.lax.axis_index(names) * sizes[axis] for axis, names in splits.items()}
+                return self._merged(shares, **(origins if self.wants_origins else {}))
 
         return mesh, run, shardings(results), (shardings(operands),)

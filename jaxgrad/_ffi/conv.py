@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import wide
 from jaxgrad._ffi.batching import Kernel
 from jaxgrad._ffi.dropout import NOISE, local_noise, noise_operands
 from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu
-from jaxgrad._ffi.operation import Operation, explicit_spec
+from jaxgrad._ffi.operation import Operation
 from jaxgrad.reference.conv import Geometry, convolve
 from jaxgrad.reference.dropout import Noise, strides_of
 
@@ -56,10 +55,6 @@ class Convolution(Operation):
         if weights.ndim == 2:
             d_weights = d_weights.sum(range(d_weights.ndim - 2), dtype=wide(x.dtype)).astype(x.dtype)
         return results["d_x"].reshape(x.shape), d_weights
-
-    def output_specs(self, inputs: Any, constants: Constants) -> PartitionSpec:
-        *batch, time, channels = explicit_spec(inputs[0])
-        return PartitionSpec(*batch, time if inputs[0].shape[-2] == self.geometry.steps else None, channels)
 
     def _mask_strides(self, rank: int) -> tuple[int, ...]:
         """Along the axes of dynamic weights of this rank."""

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from jaxgrad._ffi.batching import Kernel
 from jaxgrad._ffi.library import Arrays, invoke_anywhere
-from jaxgrad._ffi.operation import Operation, explicit_spec
+from jaxgrad._ffi.operation import Operation
 from jaxgrad.reference import dropout as reference
 from jaxgrad.reference.dropout import Noise
 
@@ -78,6 +77,3 @@ class Dropout(Operation):
 
     def backward(self, inputs: Any, constants: Noise, residuals: None, cotangents: jax.Array) -> jax.Array:
         return self.forward(cotangents, constants, save=False)[0]
-
-    def output_specs(self, inputs: jax.Array, constants: Noise) -> PartitionSpec:
-        return PartitionSpec(*explicit_spec(inputs))

@@ -5,20 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import along_rows, wide
 from jaxgrad._ffi.dropout import noise_operands
 from jaxgrad._ffi.graph_kernel import GraphCall, Operand
-from jaxgrad._ffi.operation import Operation, explicit_spec
+from jaxgrad._ffi.operation import Operation
 from jaxgrad.graph import Graph
 from jaxgrad.reference import graph as reference
 from jaxgrad.reference.dropout import Noise
-
-
-def _feature_spec(*arrays: jax.Array) -> PartitionSpec:
-    """Rows come out whole, and features as the first operand that splits them has them."""
-    return PartitionSpec(None, *next((spec for x in arrays if any(spec := explicit_spec(x)[1:])), ()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +56,6 @@ class MessagePassing(Operation):
             shares = residuals["extra"] if residuals else along_rows(constants.in_degrees, g)
             g = (g / jnp.maximum(shares, 1).astype(wide(g.dtype))).astype(g.dtype)
         return tuple(self._gradient(side, inputs, constants, residuals, (g, self._to)) for side in range(len(inputs)))
-
-    def output_specs(self, inputs: Any, constants: Graph) -> PartitionSpec:
-        return PartitionSpec(*tuple(_feature_spec(*inputs))[: inputs[0].ndim - (self.op == "dot")])
 
     @property
     def _to(self) -> str:
@@ -115,9 +106,6 @@ class EdgeSoftmax(Operation):
         mean = GraphCall("message", "receiver", "mul", widen=True)(constants, {"a": weights, "b": g})["out"]
         return GraphCall("softmax_gradient", "edge")(constants, {"a": weights, "g": g, "p": (mean, "receiver")})["out"]
 
-    def output_specs(self, inputs: jax.Array, constants: Graph) -> PartitionSpec:
-        return PartitionSpec(*explicit_spec(inputs))
-
 
 class AttentionConstants(NamedTuple):
     graph: Graph
@@ -164,9 +152,6 @@ class Attention(Operation):
             where_any(constants.graph.out_degrees, d_senders),
             where_any(constants.graph.in_degrees, d_receivers),
         )
-
-    def output_specs(self, inputs: Any, constants: AttentionConstants) -> PartitionSpec:
-        return _feature_spec(inputs[0])
 
     def _run(self, call: GraphCall, inputs: Any, constants: AttentionConstants, p: jax.Array, **rows: Operand) -> Any:
         scores = {"b": (inputs[1][..., None], "sender"), "p": (p, "receiver")}

@@ -126,7 +126,7 @@ class GraphCall:
             "mask_stride": self.mask_stride,
             "chunk_bits": chunk_bits,
         }
-        attributes = {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()}
+        attributes: dict[str, Any] = {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()}
         attributes |= {"on_edges": self.to == "edge", "by_sender": self.to == "sender", "negate": self.negate}
 
         def run(invoker: Any, **scratch: jax.ShapeDtypeStruct) -> Arrays:

@@ -1,4 +1,4 @@
-"""The one wrapper that every op goes through: the choice of implementation, first and second derivatives, meshes."""
+"""The one wrapper that every op goes through: the choice of implementation, and first and second derivatives."""
 
 import abc
 import dataclasses
@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import vary_together
 from jaxgrad._ffi import library
@@ -49,51 +48,18 @@ class Operation(abc.ABC):
     def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
         """The gradients of `inputs`. A cotangent that is known to be zero is `None`; not all are."""
 
-    @abc.abstractmethod
-    def output_specs(self, inputs: Any, constants: Any) -> Any:
-        """How the outputs are split over explicit mesh axes, as a prefix of their tree."""
-
-    def prefers_reference(self, platform: str, inputs: Any) -> bool:
-        """Whether the reference was measured to be faster, and is as repeatable."""
-        return False
-
-
-def explicit_spec(x: jax.Array) -> tuple[Any, ...]:
-    """The explicit mesh axes of each of x's axes."""
-    spec = tuple(jax.typeof(x).sharding.spec)
-    return spec + (None,) * (x.ndim - len(spec))
-
 
 def apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> Any:
-    """Runs an op. Call it under `jit`."""
+    """Runs an op. Call it under `jit_op`."""
     if implementation is None and not library.HAS_CUDA and library.cuda_devices():
         _warn_of_missing_kernels()
     rules = _Rules(op, implementation, jax.config.jax_default_matmul_precision)
-
-    def run(inputs: Any, constants: Any) -> Any:
+    with jax.named_scope(f"jaxgrad.{op.name}"):
         # Outside the custom rule, so that JAX sums the gradients of what was replicated.
         inputs, constants = vary_together((inputs, jax.lax.stop_gradient(constants)))
         if implementation == "reference":
             return op.reference(inputs, constants)
         return _differentiable(rules, inputs, constants)
-
-    with jax.named_scope(f"jaxgrad.{op.name}"):
-        return with_automatic_axes(run, lambda: op.output_specs(inputs, constants), inputs, constants)
-
-
-def with_automatic_axes(f: Callable[..., Any], output_specs: Callable[[], Any], *arguments: Any) -> Any:
-    """Calls f with any explicit mesh axes made automatic, so that one partitioner serves both kinds."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return f(*arguments)
-    specs = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), output_specs(), is_leaf=_is_spec)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
-
-
-def _is_spec(x: Any) -> bool:
-    return isinstance(x, PartitionSpec)
 
 
 @functools.cache
@@ -112,13 +78,12 @@ class _Rules:
     implementation: Implementation
     precision: Any  # as it was at the call: the backward pass may be traced under another
 
-    def choose(self, inputs: Any, kernel: Callable[[], Any], reference: Callable[[], Any]) -> Any:
+    def choose(self, kernel: Callable[[], Any], reference: Callable[[], Any]) -> Any:
         with jax.default_matmul_precision(self.precision):
             if self.implementation == "kernel":
                 return kernel()
             built = ("cpu", "cuda") if library.HAS_CUDA else ("cpu",)
-            branches = {platform: kernel for platform in built if not self.op.prefers_reference(platform, inputs)}
-            return jax.lax.platform_dependent(default=reference, **branches)
+            return jax.lax.platform_dependent(default=reference, **dict.fromkeys(built, kernel))
 
     def forward(self, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
         kernel = functools.partial(_kernel_forward, self.op, save, inputs, constants)
@@ -127,11 +92,10 @@ class _Rules:
             unused = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(kernel)[1])
             return vary_together((self.op.reference(inputs, constants), unused), like=inputs)
 
-        return self.choose(inputs, kernel, reference)
+        return self.choose(kernel, reference)
 
     def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
         return self.choose(
-            inputs,
             lambda: vary_together(self.op.backward(inputs, constants, residuals, cotangents), like=inputs),
             lambda: self.reference_backward(inputs, constants, cotangents),
         )

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import live_steps, pad_axis, round_up, wide, without_padding
 from jaxgrad._ffi.batching import Kernel
-from jaxgrad._ffi.operation import Operation, explicit_spec
+from jaxgrad._ffi.operation import Operation
 from jaxgrad._ffi.rnn_sweeps import CELLS, HIDDEN_MULTIPLE, OUTPUTS, Sweep
 from jaxgrad.reference import rnn as reference
 from jaxgrad.reference.rnn import Controls, Spiking, State
@@ -130,10 +129,6 @@ class Recurrent(Operation):
         )
         return unpack(gradients)[0]
 
-    def output_specs(self, inputs: Inputs, constants: Constants) -> Any:
-        *batch, time, _ = explicit_spec(inputs.x)
-        return PartitionSpec(*batch, time), PartitionSpec(*batch)
-
     def _pack(self, inputs: Inputs) -> _Packed:
         gates, hidden, features = CELLS[self.cell].gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
         padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, _ALIGNED_INPUT)
@@ -172,7 +167,7 @@ class Recurrent(Operation):
         *,
         backward: bool = False,
         save: bool = False,
-        **rows: jax.Array,
+        **rows: Any,
     ) -> dict[str, jax.Array]:
         directions, _, padded = packed.parameters.shape
         fixed = [jnp.broadcast_to(value, (directions, 1, padded)) for value in constants.spiking or ()]

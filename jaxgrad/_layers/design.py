@@ -63,7 +63,8 @@ class Design(abc.ABC):
         """Each initializer is called once, and `wrap` gets its result untouched, with any sharding annotation."""
         leaves, tree = jax.tree.flatten(self.parameters())
         keys = jax.random.split(key, len(leaves))
-        return tree.unflatten(wrap(p.init(k, p.shape, self.param_dtype)) for p, k in zip(leaves, keys, strict=True))
+        values = (wrap(p.init(k, p.shape, self.param_dtype)) for p, k in zip(leaves, keys, strict=True))
+        return jax.tree.unflatten(tree, values)
 
     def cast(self, *trees: Any) -> tuple[Any, ...]:
         """Data and parameters in the type that the layer computes in."""

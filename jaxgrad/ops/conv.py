@@ -1,14 +1,15 @@
 """Dynamic and lightweight convolutions (Wu et al., "Pay Less Attention", ICLR 2019)."""
 
-import functools
 import numbers
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._ffi.conv import Constants, Convolution
+from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
 from jaxgrad._ffi.operation import Implementation, apply
 from jaxgrad.ops.checks import Checks
 from jaxgrad.ops.dropout import active_rate
@@ -126,7 +127,7 @@ def _convolution(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_op(lambda op, x, *_: PartitionSpec(*explicit_spec(x)))
 def _run(
     op: Convolution,
     implementation: Implementation,

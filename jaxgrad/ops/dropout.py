@@ -1,15 +1,16 @@
 """Dropout with no stored mask."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._ffi.dropout import Dropout
+from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
 from jaxgrad._ffi.operation import Implementation, apply
 from jaxgrad.ops.checks import Checks
 from jaxgrad.reference.dropout import make_noise
@@ -55,7 +56,7 @@ def dropout(
     return _dropout(Dropout(mask_shape), implementation, x, rate, key)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_op(lambda op, x, *_: PartitionSpec(*explicit_spec(x)))
 def _dropout(op: Dropout, implementation: Implementation, x: jax.Array, rate: jax.Array, key: jax.Array) -> jax.Array:
     return apply(op, implementation, x, make_noise(key, rate, x.dtype))
 

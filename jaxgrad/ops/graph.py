@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._arrays import along_rows, wide
+from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
 from jaxgrad._ffi.graph import Attention, AttentionConstants, EdgeSoftmax, MessagePassing
 from jaxgrad._ffi.graph_kernel import OPS, REDUCERS
 from jaxgrad._ffi.operation import Implementation, Operation, apply
@@ -124,7 +126,16 @@ def _attend(
     return _apply(Attention(), implementation, tuple(x.astype(dtype) for x in inputs), constants)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _output_spec(op: Operation, inputs: Any, _: Any) -> PartitionSpec:
+    """Rows come out whole, and features as the first operand that splits them has them."""
+    if isinstance(op, EdgeSoftmax):
+        return PartitionSpec(*explicit_spec(inputs))
+    features = next((spec for x in inputs if any(spec := explicit_spec(x)[1:])), ())
+    is_dot = isinstance(op, MessagePassing) and op.op == "dot"
+    return PartitionSpec(None, *features[: -1 if is_dot else None])
+
+
+@jit_op(_output_spec)
 def _apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> jax.Array:
     # Without features there is nothing for a kernel to compute.
     has_features = all(0 not in x.shape[1:] for x in jax.tree.leaves(inputs))

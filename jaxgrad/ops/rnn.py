@@ -48,7 +48,7 @@ def lstm(
     Returns:
         `h` after each step, `[..., time, hidden]`, and the final state in the type it was given.
     """
-    options = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
     (y,), (final,) = run_layer("lstm", x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, final
 
@@ -71,7 +71,7 @@ def gru(
         r, z = sigmoid(p_r + q_r), sigmoid(p_z + q_z)
         h = z * h + (1 - z) * tanh(p_n + r * q_n)
     """
-    options = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
     (y,), (final,) = run_layer("gru", x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, final
 
@@ -93,7 +93,7 @@ def rnn(
     The other arguments are those of `lstm`, with the array `h` as the state.
     """
     Checks("rnn").choice("activation", activation, ("tanh", "relu"))
-    options = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
     (y,), (h,) = run_layer(activation, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, h
 

@@ -1,14 +1,15 @@
 """What the recurrent ops share: checks, types and broadcasting, for one layer in one or both directions."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import wide
+from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
 from jaxgrad._ffi.operation import Implementation, apply
 from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent, wanted_schedule
 from jaxgrad._ffi.rnn_sweeps import CELLS
@@ -74,7 +75,7 @@ def _state_as_arrays(check: Checks, cell: str, state: Any) -> State | None:
     return tuple(check.array(f"state.{name}", part) for name, part in state._asdict().items())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_op(lambda op, x, *_: (PartitionSpec(*explicit_spec(x)[:-1]), PartitionSpec(*explicit_spec(x)[:-2])))
 def _run_layer(
     op: Recurrent,
     implementation: Implementation,

@@ -40,16 +40,11 @@ def gru_cell(p: jax.Array, q: jax.Array, h: jax.Array) -> jax.Array:
 
 def spike(margin: jax.Array, spiking: Spiking) -> jax.Array:
     """1 where the margin is positive and 0 elsewhere, with a triangle for its derivative."""
-    slope = spiking.dampening * jnp.maximum(0, 1 - spiking.support * jnp.abs(margin))
-    return _step_with_slope(margin, slope)
-
-
-@jax.custom_jvp
-def _step_with_slope(margin: jax.Array, slope: jax.Array) -> jax.Array:
-    return (margin > 0).astype(margin.dtype)
-
-
-_step_with_slope.defjvp(lambda primals, tangents: (_step_with_slope(*primals), primals[1] * tangents[0]))
+    # `change` is a zero with the margin's derivatives. A `custom_jvp` would lose the second ones inside `scan`.
+    finite = jnp.where(jnp.isfinite(margin), margin, 0)
+    change = finite - jax.lax.stop_gradient(finite)
+    slope = spiking.dampening * jnp.maximum(0, 1 - spiking.support * jnp.abs(finite - change / 2))
+    return (margin > 0) + slope * change
 
 
 def recur(

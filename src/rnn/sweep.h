@@ -66,7 +66,7 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
     store_planes<kCarried>(a.carried, carry, {a.shape, sequence, unit});
   }
 
-  JAXGRAD_INLINE void skip() { fetched_flags_ = kDead; }
+  JAXGRAD_INLINE void skip() { skipped_ = true; }
 
  protected:
   template <int N, class U>
@@ -85,7 +85,7 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
   }
 
   JAXGRAD_INLINE void fetch_options(const SweepArguments<T>& a, At at) {
-    fetched_flags_ = 0;
+    skipped_ = false;
     if (a.flags) fetched_flags_ = a.flags[at.row];
     if (a.zoneout) load_planes<1>(&fetched_zoneout_, a.zoneout, at);
   }
@@ -95,7 +95,8 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kParameters; ++i) step.parameters[i] = parameters_[i];
     step.zoneout = Lanes::now(fetched_zoneout_);
-    flags_ = Lanes::now(fetched_flags_);
+    const uint32_t fetched = Lanes::now(fetched_flags_);
+    flags_ = skipped_ ? uint32_t(kDead) : fetched;
   }
 
   template <int N>
@@ -118,7 +119,9 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
  private:
   V parameters_[Cell::kParameters] = {};
   V fetched_zoneout_ = V{} + 1;
-  uint32_t fetched_flags_ = kDead, flags_;
+  // Only loads write what is fetched. A value from elsewhere would need a copy, which waits for the loads.
+  uint32_t fetched_flags_ = 0, flags_;
+  bool skipped_ = true;
 };
 
 template <class Cell, class Lanes>

@@ -26,7 +26,8 @@ def lstm_problem(batch, hidden, element_bytes=2, backward=False, layers=1):
     [
         (H100, 32, 128, 2, Schedule.cluster),
         (H100, 32, 1024, 2, Schedule.grid),
-        (H100, 64, 1360, 4, Schedule.grid),
+        (H100, 64, 1360, 2, Schedule.grid),
+        (H100, 32, 1024, 4, Schedule.grid),
         (H100, 32, 4096, 2, Schedule.stepwise),
         (H100, 32, 128, 8, Schedule.stepwise),
         (A100, 32, 128, 2, Schedule.grid),

@@ -1,0 +1,242 @@
+"""Trains a character-level language model, then prints its validation loss and a sample of its text."""
+
+import argparse
+import dataclasses
+import functools
+import gzip
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from tqdm import tqdm
+
+import jaxgrad.nnx as layers
+
+SHAKESPEARE = Path(__file__).parent / "data" / "tinyshakespeare.txt.gz"
+RECURRENT = {"lstm": layers.LSTM, "gru": layers.GRU, "rnn": layers.RNN, "egru": layers.EGRU}
+STEPS_A_CALL = 10
+SHORTEST_TEXT = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    hidden: int
+    depth: int
+    batch: int
+    length: int
+    steps: int
+    dropout: float
+    learning_rate: float
+    dtype: str
+
+
+ON_GPU = Settings(
+    hidden=512, depth=2, batch=64, length=256, steps=3000, dropout=0.4, learning_rate=3e-3, dtype="bfloat16"
+)
+ON_CPU = Settings(
+    hidden=192, depth=1, batch=32, length=64, steps=1200, dropout=0.0, learning_rate=1e-2, dtype="float32"
+)
+
+
+class ConvolutionBlock(nnx.Module):
+    """A gated projection, a dynamic convolution and a projection back, around a residual."""
+
+    def __init__(self, width: int, taps: int, dropout: float, *, dtype: str, rngs: nnx.Rngs, **options: Any) -> None:
+        self.norm = nnx.LayerNorm(width, dtype=dtype, rngs=rngs)
+        self.expand = nnx.Linear(width, 2 * width, dtype=dtype, rngs=rngs)
+        self.convolve = layers.DynamicConv(width, taps, np.gcd(width, 8).item(), dtype=dtype, rngs=rngs, **options)
+        self.project = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.dropout = layers.Dropout(dropout, rngs=rngs, **options)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x + self.dropout(self.project(self.convolve(nnx.glu(self.expand(self.norm(x))))))
+
+
+class ConvolutionStack(nnx.Module):
+    """Called as the recurrent layers are. Its state is in the convolutions' caches."""
+
+    def __init__(self, settings: Settings, **options: Any) -> None:
+        widths = [3, 7, 15, 31][: 2 * settings.depth]
+        self.blocks = nnx.List(
+            [ConvolutionBlock(settings.hidden, taps, settings.dropout / 2, **options) for taps in widths]
+        )
+
+    def init_state(self, batch_shape: tuple[int, ...]) -> None:
+        for block in self.blocks:
+            block.convolve.init_cache((*batch_shape, 1, block.project.in_features))
+            block.convolve.decode = True
+
+    def __call__(self, x: jax.Array, state: None) -> tuple[jax.Array, None]:
+        for block in self.blocks:
+            x = block(x)
+        return x, state
+
+
+class LanguageModel(nnx.Module):
+    def __init__(self, cell: str, vocabulary: int, settings: Settings, implementation: Any, rngs: nnx.Rngs) -> None:
+        hidden, options = settings.hidden, {"dtype": settings.dtype, "rngs": rngs}
+        self.embed = nnx.Embed(vocabulary, hidden, embedding_init=nnx.initializers.normal(1), **options)
+        self.body: Any = (
+            RECURRENT[cell](
+                hidden,
+                hidden,
+                num_layers=settings.depth,
+                dropout_rate=settings.dropout,
+                implementation=implementation,
+                **options,
+            )
+            if cell in RECURRENT
+            else ConvolutionStack(settings, implementation=implementation, **options)
+        )
+        self.dropout = layers.Dropout(settings.dropout, implementation=implementation, rngs=rngs)
+        self.head = nnx.Linear(hidden, vocabulary, **options)
+
+    def features(self, tokens: jax.Array) -> jax.Array:
+        # As a product, whose gradient needs no atomics.
+        table = self.embed.embedding[...].astype(self.embed.dtype)
+        return jax.nn.one_hot(tokens, len(table), dtype=table.dtype) @ table
+
+    def __call__(self, tokens: jax.Array, state: Any = None) -> tuple[jax.Array, Any]:
+        y, state = self.body(self.features(tokens), state)
+        return self.head(self.dropout(y)).astype(jnp.float32), state
+
+
+def cross_entropy(model: LanguageModel, windows: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(model(windows[:, :-1])[0], windows[:, 1:]).mean()
+
+
+def training_steps(model: LanguageModel, settings: Settings) -> tuple[Any, Any]:
+    """A function that takes `STEPS_A_CALL` steps, and the carry to start it from."""
+    rate = optax.warmup_cosine_decay_schedule(0, settings.learning_rate, settings.steps // 20, settings.steps)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.1))
+    structure, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params: Any, rest: Any, windows: jax.Array) -> tuple[jax.Array, Any]:
+        model = nnx.merge(structure, params, rest, copy=True)
+        return cross_entropy(model, windows), nnx.state(model, nnx.Not(nnx.Param))
+
+    def step(tokens: jax.Array, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+        params, rest, moments = carry
+        starts = jax.random.randint(key, (settings.batch, 1), 0, len(tokens) - settings.length)
+        (value, rest), gradients = jax.value_and_grad(loss, has_aux=True)(
+            params, rest, tokens[starts + jnp.arange(settings.length + 1)]
+        )
+        updates, moments = optimizer.update(gradients, moments, params)
+        return (optax.apply_updates(params, updates), rest, moments), value
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def steps(carry: Any, tokens: jax.Array, seed: int) -> tuple[Any, jax.Array]:
+        carry, losses = jax.lax.scan(
+            functools.partial(step, tokens), carry, jax.random.split(jax.random.key(seed), STEPS_A_CALL)
+        )
+        return carry, losses.mean()
+
+    return steps, (params, rest, jax.jit(optimizer.init)(params))
+
+
+def train(model: LanguageModel, tokens: jax.Array, settings: Settings) -> float:
+    """Returns the tokens a second, after the first call has compiled."""
+    steps, carry = training_steps(model, settings)
+    calls, speed, start = -(-settings.steps // STEPS_A_CALL), float("nan"), 0.0
+    with tqdm(total=calls * STEPS_A_CALL, unit="step") as bar:
+        for call in range(calls):
+            carry, loss = steps(carry, tokens, call)
+            shown = f"loss {float(loss):.3f}"
+            if call == 0:
+                start = time.perf_counter()
+            else:
+                speed = call * STEPS_A_CALL * settings.batch * settings.length / (time.perf_counter() - start)
+                shown += f", {speed:,.0f} tokens/s"
+            bar.set_postfix_str(shown, refresh=False)
+            bar.update(STEPS_A_CALL)
+    nnx.update(model, *carry[:2])
+    return speed
+
+
+@nnx.jit(static_argnums=2)
+def evaluate(model: LanguageModel, tokens: jax.Array, length: int) -> tuple[jax.Array, jax.Array | None]:
+    """The loss on up to 2¹⁷ characters, and for an EGRU the share of its units that are silent."""
+    count = min(len(tokens) - 1, 1 << 17) // length
+    windows = tokens[length * jnp.arange(count)[:, None] + jnp.arange(length + 1)]
+    if not isinstance(model.body, layers.EGRU):
+        return cross_entropy(model, windows), None
+    outputs, _ = model.body.all_outputs(model.features(windows[:, :-1]))
+    return cross_entropy(model, windows), 1 - jnp.stack([out.events.mean(dtype=jnp.float32) for out in outputs]).mean()
+
+
+def sample(model: LanguageModel, first: int, count: int) -> np.ndarray:
+    state = model.body.init_state((1,))
+    structure, params, caches = nnx.split(model, nnx.Not(nnx.Cache), ...)
+
+    def step(params: Any, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+        token, state, caches = carry
+        model = nnx.merge(structure, params, caches, copy=True)
+        logits, state = model(token, state)
+        token = jax.random.categorical(key, logits / 0.8)
+        return (token, state, nnx.state(model, nnx.Cache)), token[0, 0]
+
+    @jax.jit
+    def run(params: Any, carry: Any) -> jax.Array:
+        return jax.lax.scan(functools.partial(step, params), carry, jax.random.split(jax.random.key(0), count))[1]
+
+    return np.asarray(run(params, (jnp.full((1, 1), first, int), state, caches)))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read()
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
+    if len(text) < SHORTEST_TEXT:
+        raise SystemExit(f"{path} has {len(text)} characters, and training needs at least {SHORTEST_TEXT}.")
+    return text
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a positive number, got {text}")
+    return int(text)
+
+
+def main(arguments: list[str] | None = None) -> float:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "text", nargs="?", type=Path, default=SHAKESPEARE, help="UTF-8 text (default: Tiny Shakespeare)"
+    )
+    parser.add_argument("--cell", choices=[*RECURRENT, "dynamic-conv"], default="lstm")
+    parser.add_argument("--implementation", choices=["kernel", "reference"])
+    sizes = ("steps", "hidden", "depth", "batch", "length")
+    for name in sizes:
+        parser.add_argument(f"--{name}", type=positive)
+    options = parser.parse_args(arguments)
+
+    text = read_text(options.text)
+    alphabet, tokens = np.unique([ord(character) for character in text], return_inverse=True)
+    training, validation = (jnp.asarray(part, jnp.int32) for part in np.split(tokens, [len(tokens) * 9 // 10]))
+    given = {name: getattr(options, name) for name in sizes if getattr(options, name)}
+    settings = dataclasses.replace(ON_CPU if jax.default_backend() == "cpu" else ON_GPU, **given)
+    settings = dataclasses.replace(settings, length=min(settings.length, len(validation) - 1))
+
+    model = nnx.jit(lambda: LanguageModel(options.cell, len(alphabet), settings, options.implementation, nnx.Rngs(0)))()
+    print(f"{options.cell} on {jax.devices()[0].device_kind}: {len(text):,} characters, {len(alphabet)} distinct")
+    speed = train(model, training, settings)
+
+    model.eval()
+    loss, silent = evaluate(model, validation, settings.length)
+    print(
+        f"Validation loss: {loss:.4f} nats a character" + (f" ({speed:,.0f} tokens/s in training)" if speed > 0 else "")
+    )
+    if silent is not None:
+        print(f"Silent units: {silent:.1%}")
+    print("\n" + text[0] + "".join(map(chr, alphabet[sample(model, tokens[0], 400)])))
+    return float(loss)
+
+
+if __name__ == "__main__":
+    main()

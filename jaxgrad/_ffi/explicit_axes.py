@@ -1,0 +1,43 @@
+"""Explicit mesh axes. An op runs with them made automatic, so that one partitioner serves both kinds."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+
+def explicit_spec(x: jax.Array) -> tuple[Any, ...]:
+    """The explicit mesh axes of each of x's axes."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def with_automatic_axes(f: Callable[..., Any], output_specs: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls f. From the same arguments, `output_specs` says how the results are split, as a prefix of their tree."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return f(*arguments)
+    specs = jax.tree.map(
+        lambda spec: jax.NamedSharding(mesh, spec),
+        output_specs(*arguments),
+        is_leaf=lambda spec: isinstance(spec, PartitionSpec),
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+
+
+def jit_op(output_specs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jit` for `f(op, implementation, *arrays)` on any mesh. `output_specs` gets the op and the arrays."""
+
+    def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(f)
+        def run(op: Any, implementation: Any, *arrays: Any) -> Any:
+            bound = functools.partial(f, op, implementation)
+            return with_automatic_axes(bound, functools.partial(output_specs, op), *arrays)
+
+        return jax.jit(run, static_argnums=(0, 1))
+
+    return decorate

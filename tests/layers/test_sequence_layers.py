@@ -1,0 +1,87 @@
+"""The recurrent and convolution layers against the ops that they wrap."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from frameworks import Equinox, Flax, both_frameworks, by_name, with_parameters
+from helpers import assert_close, assert_identical, like, normal, rnn_arguments, rnn_weights
+
+import jaxgrad as jg
+
+
+@both_frameworks
+def test_a_stack_from_weights_is_stacked(framework):
+    rng = np.random.default_rng(0)
+    layers = [tuple(rnn_weights(rng, "lstm", inputs, 3) for _ in range(2)) for inputs in (5, 6)]
+    layer, x = framework.layers.LSTM.from_weights(layers), normal(rng, 2, 6, 5)
+    state = like(rng, layer.init_state((2,)))
+    controls = {"lengths": np.array([6, 3]), "resets": rng.random((2, 6)) < 0.2}
+    assert_identical(layer(x, state, **controls), jg.stacked(jg.lstm, x, layers, state, **controls))
+
+
+@both_frameworks
+def test_from_weights_fills_in_a_missing_bias_and_refuses_another_cell(framework):
+    x, weights, _ = rnn_arguments("gru", (), 4, 3)
+    weights = weights._replace(recurrent_bias=None)
+    assert_close(framework.layers.GRU.from_weights(weights)(x)[0], jg.gru(x, weights)[0])
+    with pytest.raises(ValueError, match=r"LSTM.from_weights: .*bias.* needs shape \(12,\), got \(9,\)"):
+        framework.layers.LSTM.from_weights(weights)
+
+
+@both_frameworks
+def test_egru_gives_every_output(framework):
+    x, weights, threshold, _ = rnn_arguments("egru", (2,), 6, 5)
+    layer = framework.layers.EGRU.from_weights(weights, threshold, dampening=0.5)
+    out, state = jg.egru(x, weights, threshold, dampening=0.5)
+    assert_identical(layer.all_outputs(x), ([out], [state]))
+    assert_identical(layer(x)[0], out.y)
+
+
+def test_zoneout_takes_its_expected_value_at_inference():
+    x, weights, _ = rnn_arguments("gru", (2,), 6, 5)
+    layer = Equinox.layers.GRU.from_weights(weights, zoneout_rate=0.25, inference=True)
+    assert_identical(layer(x)[0], jg.gru(x, weights, zoneout_mask=0.75)[0])
+
+
+def test_thresholds_stay_in_range_and_keep_their_gradient():
+    layer = Flax.make("EGRU", 4, 200)
+    assert 0.28 < layer.thresholds[0].mean() < 0.32
+    stored = np.array([-2.5, -1, -0.2, 0, 0.3, 1, 1.2, 2, 3.1], np.float32)
+    layer = Flax.make("EGRU", 4, len(stored))
+    named = by_name(Flax.split(layer)[0])
+
+    def thresholds(stored):
+        return with_parameters(Flax, layer, named | {"layers/0/forward/threshold": stored}).thresholds[0]
+
+    assert_close(thresholds(stored), np.array([0.5, 1, 0.2, 0, 0.3, 1, 0.8, 0, 0.9]))
+    assert_identical(jnp.abs(jax.grad(lambda x: thresholds(x).sum())(stored)), np.ones(len(stored)))
+
+
+def test_dynamic_conv_predicts_its_filters_from_the_query():
+    rng, layer = np.random.default_rng(0), Equinox.make("DynamicConv", 4, 3, 2, query_features=5, use_bias=True)
+    params, x, query = like(rng, layer.params), normal(rng, 6, 4), normal(rng, 6, 5)
+    want = jg.dynamic_conv(x, (query @ params["kernel"]).reshape(6, 2, 3)) + params["bias"]
+    assert_close(with_parameters(Equinox, layer, params)(x, query), want)
+
+
+@pytest.mark.parametrize("name", ["DynamicConv", "LightweightConv"])
+def test_decoding_gives_what_one_call_gives(name):
+    x, options = normal(np.random.default_rng(0), 2, 9, 4), {"renormalize": True, "use_bias": True}
+    chunks = np.split(x, [1, 2, 7, 8], axis=1)
+
+    layer = Flax.make(name, 4, 4, 2, **options)
+    want = layer(x)
+    with pytest.raises(ValueError, match="init_cache"):
+        layer(x, decode=True)
+    layer.init_cache(x.shape)
+    step = nnx.jit(lambda layer, chunk: layer(chunk, decode=True))
+    assert_close(np.concatenate([step(layer, chunk) for chunk in chunks], axis=1), want)
+
+    # A padded prompt, then one more step.
+    layer, lengths = Equinox.make(name, 4, 4, 2, **options), np.array([2, 6])
+    prompt = np.where(np.arange(7)[:, None] < lengths[:, None, None], x[:, :7], np.nan)
+    y, state = layer.decode(prompt, layer.init_state((2,)), lengths=lengths)
+    assert_close(y, np.where(np.isnan(prompt), 0, layer(x)[:, :7]))
+    assert_close(layer.decode(x[[0, 1], lengths][:, None], state)[0][:, 0], layer(x)[[0, 1], lengths])

@@ -1,0 +1,64 @@
+"""Against real Flax and Equinox cells. The golden tests cover PyTorch's, Paddle's and EvNN's names."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from helpers import assert_close, like, normal
+
+import jaxgrad as jg
+from jaxgrad import convert
+
+X = normal(np.random.default_rng(0), 5, 4)
+FLAX_CELLS = {"LSTMCell": jg.lstm, "OptimizedLSTMCell": jg.lstm, "GRUCell": jg.gru, "SimpleCell": jg.rnn}
+
+
+def outputs_of(step, op):
+    zeros = jnp.zeros(3)
+    return jax.lax.scan(step, (zeros, zeros) if op is jg.lstm else zeros, X)[1]
+
+
+@pytest.mark.parametrize("name", FLAX_CELLS)
+def test_nnx_cells(name):
+    structure, params, rest = nnx.split(nnx.jit(lambda: getattr(nnx, name)(4, 3, rngs=nnx.Rngs(0)))(), nnx.Param, ...)
+    cell, op = nnx.merge(structure, like(np.random.default_rng(1), params), rest), FLAX_CELLS[name]
+    assert_close(op(X, convert.rnn_from_flax(cell))[0], outputs_of(lambda *both: cell(*both), op))
+
+
+@pytest.mark.parametrize("name", FLAX_CELLS)
+def test_linen_parameters(name):
+    cell, op, key = getattr(linen, name)(3), FLAX_CELLS[name], jax.random.key(0)
+    variables = like(np.random.default_rng(1), jax.eval_shape(cell.init, key, cell.initialize_carry(key, (4,)), X[0]))
+    assert_close(op(X, convert.rnn_from_flax(variables))[0], outputs_of(lambda *both: cell.apply(variables, *both), op))
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize(("kind", "op"), [(eqx.nn.LSTMCell, jg.lstm), (eqx.nn.GRUCell, jg.gru)])
+def test_equinox_cells(kind, op, use_bias):
+    cell = kind(4, 3, use_bias, key=jax.random.key(0))
+
+    def step(state, x):
+        state = cell(x, state)
+        return state, state[0] if op is jg.lstm else state
+
+    assert_close(op(X, convert.rnn_from_equinox(cell))[0], outputs_of(step, op))
+
+
+def test_errors_name_the_key():
+    torch = {"weight_ih_l0": np.ones((9, 4)), "weight_hh_l0": np.ones((9, 3)), "bias_ih_l0": np.ones(9)}
+    with pytest.raises(ValueError, match="'bias_hh_l0' is missing"):
+        convert.rnn_from_torch(torch)
+    with pytest.raises(ValueError, match=r"'bias_hh_l0' needs shape \(9,\)"):
+        convert.rnn_from_torch(torch | {"bias_hh_l0": np.ones(8)})
+    with pytest.raises(ValueError, match=r"unknown keys \['decoder.weight'\]"):
+        convert.rnn_from_torch(torch | {"decoder.weight": np.ones(8)})
+    with pytest.raises(ValueError, match=r"egru_from_evnn: unknown keys .*weight_hh_l0"):
+        convert.egru_from_evnn(torch)
+    with pytest.raises(ValueError, match="'weight_ih' is missing"):
+        convert.rnn_from_equinox(eqx.nn.Linear(2, 2, key=jax.random.key(0)))
+    with pytest.raises(ValueError, match=r"'dense_i.kernel' is missing"):
+        convert.rnn_from_flax(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="activation_fn, relu"):
+        convert.rnn_from_flax(nnx.eval_shape(lambda: nnx.GRUCell(2, 2, activation_fn=nnx.relu, rngs=nnx.Rngs(0))))

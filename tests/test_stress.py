@@ -1,0 +1,194 @@
+"""Repeatability under load, memory, and arrays past 2³¹ elements. Run with `-m stress`, on a GPU with 60 GiB free."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import RNN_OPS, TOLERANCE, assert_close, normal, rnn_arguments, rnn_weights
+from jax.experimental.compute_on import compute_on
+
+import jaxgrad as jg
+from jaxgrad._ffi.rnn import force_schedule
+from jaxgrad.reference.dropout import make_noise, philox
+
+pytestmark = [pytest.mark.stress, pytest.mark.gpu]
+
+RUNS = 1000
+LOAD = """
+import time, jax
+x, end = jax.numpy.ones((2048, 2048)), time.time() + 120
+print((x @ x)[0, 0], flush=True)
+while time.time() < end:
+    (x @ x).block_until_ready()
+"""
+
+
+def recurrent(cell, schedule, batch, hidden, dtype):
+    def f(*arguments):
+        with force_schedule(schedule):
+            return RNN_OPS[cell](*arguments, lengths=np.arange(batch) % 20)
+
+    return lambda: (f, rnn_arguments(cell, (batch,), 16, hidden, dtype))
+
+
+def shaped(op, *shapes, dtype="float32"):
+    return lambda: (op, [normal(np.random.default_rng(0), *shape, dtype=dtype) for shape in shapes])
+
+
+def on_graph(op, /, *shapes, **options):
+    def make():
+        ends = (np.random.default_rng(0).random((2, 20_000)) ** 3 * 500).astype(int)
+        return shaped(functools.partial(op, jg.Graph.from_edges(*ends, 500), **options), *shapes)()
+
+    return make
+
+
+KEYED = {"dropout_rate": 0.2, "key": np.zeros(2, np.uint32)}
+PROGRAMS = {
+    "lstm cluster": recurrent("lstm", "cluster", 40, 250, "bfloat16"),
+    "lstm grid": recurrent("lstm", "grid", 40, 1000, "bfloat16"),
+    "gru grid": recurrent("gru", "grid", 9, 300, "float32"),
+    "egru": recurrent("egru", "any", 300, 100, "float16"),
+    "rnn stepwise": recurrent("tanh", "stepwise", 5, 50, "float32"),
+    "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
+    "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
+    "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
+    "send_e_recv": on_graph(jg.send_e_recv, (20_000, 3), reduce="mean"),
+    "edge_softmax": on_graph(jg.edge_softmax, (20_000, 4)),
+    "graph_attention": on_graph(jg.graph_attention, (500, 4, 8), (500, 4), (500, 4), **KEYED),
+    "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
+    "direct conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 2, 7)),
+    "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
+    "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),
+}
+
+
+@functools.cache
+def compiled(name):
+    """A call that gives a checksum of the bits of every output and gradient."""
+    f, arguments = PROGRAMS[name]()
+
+    @jax.jit
+    def checksum(*arguments):
+        outputs, pullback = jax.vjp(f, *arguments)
+        leaves = jax.tree.leaves((outputs, pullback(jax.tree.map(jnp.cos, outputs))))
+        words = jnp.concatenate([x.ravel().astype("float32").view("uint32") for x in leaves])
+        return (words * (2 * jnp.arange(len(words), dtype="uint32") + 1)).sum()
+
+    return functools.partial(checksum, *jax.device_put(arguments))
+
+
+def checksums(name, runs):
+    return {int(x) for x in jax.device_get([compiled(name)() for _ in range(runs)])}
+
+
+@contextlib.contextmanager
+def another_process_on_the_gpu():
+    with subprocess.Popen([sys.executable, "-c", LOAD], stdout=subprocess.PIPE) as load:
+        try:
+            assert load.stdout.readline()
+            yield
+            assert load.poll() is None
+        finally:
+            load.kill()
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_bits_repeat_also_in_memory_that_held_nan(name):
+    first = checksums(name, 1)
+    jax.block_until_ready([jnp.full(1 << 20, jnp.nan) for _ in range(100)])
+    assert checksums(name, RUNS) == first
+
+
+def test_threads_and_another_process_share_the_gpu():
+    names = list(PROGRAMS)[:4] * 2
+    alone = [checksums(name, 1) for name in names]
+    with another_process_on_the_gpu(), ThreadPoolExecutor(len(names)) as pool:
+        assert list(pool.map(functools.partial(checksums, runs=50), names)) == alone
+
+
+def test_two_persistent_kernels_on_streams_of_their_own_and_replayed():
+    f, arguments = PROGRAMS["lstm grid"]()
+
+    def on_stream(stream, x):
+        where = {"compute_type": f"gpu_stream:{stream}", "out_memory_spaces": jax.memory.Space.Device}
+        return compute_on(lambda x: f(x, *arguments[1:])[0], **where)(x)
+
+    x = arguments[0]
+    want = [f(sign * x, *arguments[1:])[0] for sign in (x.dtype.type(1), x.dtype.type(-1))]
+    at_once = jax.jit(
+        lambda x: [on_stream(1, x), on_stream(2, -x)],
+        compiler_options={"xla_gpu_experimental_stream_annotation": True},
+    )
+    replayed = jax.jit(
+        lambda x: [f(x, *arguments[1:])[0], f(-x, *arguments[1:])[0]],
+        compiler_options={"xla_gpu_graph_min_graph_size": 1},
+    )
+    for _ in range(20):
+        assert_close([at_once(x), replayed(x)], [want, want], 0)
+
+
+def test_calls_grow_no_memory():
+    def in_use():
+        with open("/proc/self/statm") as statm:
+            return jax.devices()[0].memory_stats()["bytes_in_use"], int(statm.read().split()[1]) * 4096
+
+    def call(times):
+        for _ in range(times // 100):
+            for name in ("lstm grid", "graph_attention", "banded conv", "dropout"):
+                checksums(name, 25)
+
+    call(1000)
+    device, host = in_use()
+    call(10_000)
+    assert in_use()[0] <= device
+    assert in_use()[1] < host + (4 << 20)
+
+
+def test_running_out_of_memory_raises_and_the_next_call_works():
+    before, weights = checksums("lstm cluster", 1), rnn_weights(np.random.default_rng(0), "lstm", 1, 64)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="RESOURCE_EXHAUSTED"):
+        jax.block_until_ready(jg.lstm(jnp.ones((1 << 15, 1 << 14, 1)), weights))
+    assert checksums("lstm cluster", 1) == before
+
+
+def tiled_lstm(x):
+    return jg.lstm(x, rnn_weights(np.random.default_rng(0), "lstm", 128, 128, "bfloat16"))[0]
+
+
+def tiled_graph(x):
+    pairs = jnp.arange(len(x) * 128)
+    return jg.send_u_recv(jg.Graph.from_edges(pairs ^ 1, pairs, len(pairs)), x.reshape(-1, 128)).reshape(x.shape)
+
+
+def tiled_conv(x):
+    return jg.dynamic_conv(x, x.reshape(*x.shape[:2], 2, 64)[..., :5])
+
+
+@pytest.mark.parametrize(("f", "items"), [(tiled_lstm, 33_000), (tiled_graph, 132_000), (tiled_conv, 132_000)])
+def test_past_two_billion_elements(f, items):
+    """The last items must get what they get alone. The LSTM's large arrays are its gates."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def last_two(count):
+        ids = jnp.arange(items - count, items)[:, None, None] % 251
+        x = jnp.sin(ids + jnp.arange(128.0 * 128).reshape(128, 128)).astype("bfloat16")
+        y, pullback = jax.vjp(f, x)
+        return y[-2:], pullback(x)[0][-2:]
+
+    assert_close(last_two(items), last_two(2), TOLERANCE["bfloat16"])
+
+
+def test_dropout_past_two_billion_elements():
+    rows, key = (1 << 22) + 8, jax.random.key(0)
+    kept = jax.jit(lambda: jg.dropout(jnp.ones((rows, 1024), "bfloat16"), 0.5, key)[-1] != 0)()
+    blocks = (rows - 1) * 256 + jnp.arange(256, dtype="uint32")
+    seed = make_noise(key, 0.5, "float32").seed
+    bits = jnp.stack(philox(seed[:2], (blocks, *[0 * blocks] * 3)), axis=-1).ravel()
+    np.testing.assert_array_equal(kept, bits >> 1 >= seed[2])
