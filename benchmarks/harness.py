@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import profile
+
 ON_GPU = jax.default_backend() == "gpu"
 MIB = 2**20
 BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
@@ -101,7 +103,7 @@ def _compile(case: Case, f: Callable[..., Any], dtype: str, exact: bool = False)
 
 
 @jax.jit
-def _distance(got: Any, want: Any) -> jax.Array:
+def distance(got: Any, want: Any) -> jax.Array:
     def relative(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.linalg.norm((a - b).ravel()) / jnp.maximum(jnp.linalg.norm(b.ravel()), 1e-30)
 
@@ -112,44 +114,58 @@ def _peer_dtypes(case: Case) -> tuple[str, ...]:
     return case.peer_dtypes or (("bfloat16", "float16") if case.dtype == "bfloat16" else (case.dtype,))
 
 
-def measure(cases: Sequence[Case], with_peers: bool, checked: bool) -> Iterator[dict[str, Any]]:
-    """Compiles everything first, in parallel, so that nothing else runs during the timings."""
+@dataclasses.dataclass
+class Compiled:
+    case: Case
+    ours: _Program
+    exact: _Program | None
+    peers: list[tuple[str, _Program]]
+
+    def step(self, program: _Program) -> Callable[[], Any]:
+        return functools.partial(program.step, self.case.constants, *program.make_inputs())
+
+
+def compile_all(cases: Sequence[Case], checked: bool) -> list[Compiled]:
+    """In parallel, and before any timing, so that nothing else runs then."""
+
+    def compile_case(case: Case) -> Compiled:
+        return Compiled(
+            case,
+            _compile(case, case.ours, case.dtype),
+            _compile(case, case.reference, case.dtype, exact=True) if checked and case.reference else None,
+            [(name, _compile(case, f, dtype)) for name, f in case.peers.items() for dtype in _peer_dtypes(case)],
+        )
+
     with ThreadPoolExecutor() as pool:
-        ours = [pool.submit(_compile, case, case.ours, case.dtype) for case in cases]
-        exact = [
-            checked and case.reference and pool.submit(_compile, case, case.reference, case.dtype, True)
-            for case in cases
-        ]
-        peers = [
-            {(name, t): pool.submit(_compile, case, f, t) for name, f in case.peers.items() for t in _peer_dtypes(case)}
-            if with_peers
-            else {}
-            for case in cases
-        ]
+        return list(pool.map(compile_case, cases))
 
-    for case, own, reference, rivals in zip(cases, ours, exact, peers, strict=True):
-        program = own.result()
-        inputs = (case.constants, *program.make_inputs())
-        row: dict[str, Any] = {"name": case.name, "dtype": case.dtype, "peers": {}, "peer_mib": {}}
-        if reference:
-            row["error"] = float(_distance(program.step(*inputs), reference.result().step(*inputs)))
-            row["wrong"] = not row["error"] <= (case.tolerance or TOLERANCE[case.dtype])
-        row |= {"ms": milliseconds(functools.partial(program.step, *inputs)), "mib": program.temporary_mib}
-        if case.floor_bytes and ON_GPU:
-            row["floor"] = case.floor_bytes / BYTES_A_MILLISECOND
 
-        times = []
-        for (name, _), future in rivals.items():
-            rival = future.result()
-            inputs = (case.constants, *rival.make_inputs())
-            times.append((name, milliseconds(functools.partial(rival.step, *inputs))))
-            row["peer_mib"][name] = min(rival.temporary_mib, row["peer_mib"].get(name, np.inf))
-        del inputs
-        for name, build in case.foreign.items() if with_peers else ():
-            times += [(name, milliseconds(*build(dtype))) for dtype in _peer_dtypes(case)]
-        for name, ms in times:
-            row["peers"][name] = min(ms, row["peers"].get(name, np.inf))
-        yield row
+def measure(compiled: Compiled) -> dict[str, Any]:
+    case, step = compiled.case, compiled.step(compiled.ours)
+    row: dict[str, Any] = {"name": case.name, "dtype": case.dtype, "peers": {}, "peer_mib": {}}
+    if compiled.exact:
+        row["error"] = float(distance(step(), compiled.exact.step(*step.args)))
+        row["wrong"] = not row["error"] <= (case.tolerance or TOLERANCE[case.dtype])
+    row |= {"ms": milliseconds(step), "mib": compiled.ours.temporary_mib}
+    del step
+    if case.floor_bytes and ON_GPU:
+        row["floor"] = case.floor_bytes / BYTES_A_MILLISECOND
+
+    def keep_least(table: str, name: str, value: float) -> None:
+        row[table][name] = min(value, row[table].get(name, np.inf))
+
+    for name, peer in compiled.peers:
+        keep_least("peers", name, milliseconds(compiled.step(peer)))
+        keep_least("peer_mib", name, peer.temporary_mib)
+    for name, build in case.foreign.items():
+        for dtype in _peer_dtypes(case):
+            keep_least("peers", name, milliseconds(*build(dtype)))
+    return row
+
+
+def add_profiles(compiled: Sequence[Compiled], rows: Sequence[dict[str, Any]]) -> None:
+    for row, kernels in zip(rows, profile.kernel_milliseconds(each.step(each.ours) for each in compiled), strict=True):
+        row["parts"] = profile.by_part(kernels)
 
 
 def speedup(row: dict[str, Any]) -> float:

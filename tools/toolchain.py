@@ -5,6 +5,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 # Pinned together: these packages do not pin each other, and only matching versions work.
@@ -41,11 +42,17 @@ def nvcc() -> str:
     return found or sys.exit(f"No nvcc found. Set JAXGRAD_CUDA=off, or install: {' '.join(PYPI_TOOLKIT)}")
 
 
+def extra(name: str) -> str:
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return "\n".join(project["optional-dependencies"][name])
+
+
 QUESTIONS = {
+    "extra": extra,
     "nvcc": nvcc,
     "xla-include": lambda: package_file("jaxlib", "include") or sys.exit("The build needs jaxlib's headers."),
     "gpu-extra": lambda: ",cuda13" if has_driver() and wants_cuda() else "",
 }
 
 if __name__ == "__main__":
-    print(QUESTIONS[sys.argv[1]]())
+    print(QUESTIONS[sys.argv[1]](*sys.argv[2:]))
