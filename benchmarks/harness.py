@@ -17,7 +17,8 @@ from benchmarks import profile
 ON_GPU = jax.default_backend() == "gpu"
 MIB = 2**20
 BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # for what is never timed
+# For what is never timed.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # Of ‖got − want‖ / ‖want‖ in any one array, against the reference in true float32.
 TOLERANCE = {"bfloat16": 3e-2, "float32": 4e-3 if ON_GPU else 1e-4}
 
@@ -72,6 +73,7 @@ def random_arrays(*shapes: tuple[int, ...]) -> Callable[[str], tuple[jax.Array, 
 class _Program:
     make_inputs: Any
     step: Any
+    distance: Any = None  # for the exact program: from jaxgrad's results to its own
 
     @property
     def temporary_mib(self) -> float:
@@ -99,7 +101,10 @@ def _compile(case: Case, f: Callable[..., Any], dtype: str, exact: bool = False)
 
     maker = jax.jit(make_inputs).lower()
     lowered = jax.jit(step).lower(case.constants, *maker.out_info)
-    return _Program(None, lowered.compile(_UNTUNED)) if exact else _Program(maker.compile(), lowered.compile())
+    if not exact:
+        return _Program(maker.compile(_UNTUNED), lowered.compile())
+    ours = jax.eval_shape(functools.partial(_step, case, case.ours), case.constants, *maker.out_info)
+    return _Program(None, lowered.compile(_UNTUNED), distance.lower(ours, lowered.out_info).compile(_UNTUNED))
 
 
 @jax.jit
@@ -127,24 +132,29 @@ class Compiled:
 
 def compile_all(cases: Sequence[Case], checked: bool) -> list[Compiled]:
     """In parallel, and before any timing, so that nothing else runs then."""
-
-    def compile_case(case: Case) -> Compiled:
-        return Compiled(
-            case,
-            _compile(case, case.ours, case.dtype),
-            _compile(case, case.reference, case.dtype, exact=True) if checked and case.reference else None,
-            [(name, _compile(case, f, dtype)) for name, f in case.peers.items() for dtype in _peer_dtypes(case)],
-        )
-
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(compile_case, cases))
+        start = functools.partial(pool.submit, _compile)
+        started = [
+            (
+                start(case, case.ours, case.dtype),
+                start(case, case.reference, case.dtype, exact=True) if checked and case.reference else None,
+                [(name, start(case, f, dtype)) for name, f in case.peers.items() for dtype in _peer_dtypes(case)],
+            )
+            for case in cases
+        ]
+    return [
+        Compiled(case, ours.result(), exact and exact.result(), [(name, peer.result()) for name, peer in peers])
+        for case, (ours, exact, peers) in zip(cases, started, strict=True)
+    ]
 
 
 def measure(compiled: Compiled) -> dict[str, Any]:
     case, step = compiled.case, compiled.step(compiled.ours)
     row: dict[str, Any] = {"name": case.name, "dtype": case.dtype, "peers": {}, "peer_mib": {}}
     if compiled.exact:
-        row["error"] = float(distance(step(), compiled.exact.step(*step.args)))
+        got, want = step(), compiled.exact.step(*step.args)
+        row["error"] = float(compiled.exact.distance(got, want))
+        del got, want
         row["wrong"] = not row["error"] <= (case.tolerance or TOLERANCE[case.dtype])
     row |= {"ms": milliseconds(step), "mib": compiled.ours.temporary_mib}
     del step

@@ -46,6 +46,9 @@ def sparse_sum(indexes: Any, features: int, dtype: str) -> Step:
 
     def matrix(offsets: Any, neighbours: Any) -> torch.Tensor:
         offsets, neighbours = (torch.from_numpy(np.array(a)).to(DEVICE) for a in (offsets, neighbours))
+        # Each row's columns in order, as in a coalesced matrix.
+        starts = torch.repeat_interleave(torch.arange(len(offsets) - 1, device=DEVICE) << 32, offsets.diff())
+        neighbours = ((starts + neighbours).sort().values - starts).int()
         return torch.sparse_csr_tensor(
             offsets, neighbours, torch.ones(len(neighbours), **kind), (len(offsets) - 1,) * 2
         )

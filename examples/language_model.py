@@ -20,6 +20,7 @@ import jaxgrad.nnx as layers
 SHAKESPEARE = Path(__file__).parent / "data" / "tinyshakespeare.txt.gz"
 RECURRENT = {"lstm": layers.LSTM, "gru": layers.GRU, "rnn": layers.RNN, "egru": layers.EGRU}
 STEPS_A_CALL = 10
+ACTIVITY_PENALTY = 0.2
 SHORTEST_TEXT = 200
 
 
@@ -101,13 +102,19 @@ class LanguageModel(nnx.Module):
         table = self.embed.embedding[...].astype(self.embed.dtype)
         return jax.nn.one_hot(tokens, len(table), dtype=table.dtype) @ table
 
-    def __call__(self, tokens: jax.Array, state: Any = None) -> tuple[jax.Array, Any]:
-        y, state = self.body(self.features(tokens), state)
-        return self.head(self.dropout(y)).astype(jnp.float32), state
+    def __call__(self, tokens: jax.Array, state: Any = None) -> tuple[jax.Array, Any, jax.Array]:
+        """The logits, the state, and the share of an EGRU's units that fired."""
+        if isinstance(self.body, layers.EGRU):
+            outputs, state = self.body.all_outputs(self.features(tokens), state)
+            y, activity = outputs[-1].y, jnp.stack([out.events.mean(dtype=jnp.float32) for out in outputs]).mean()
+        else:
+            (y, state), activity = self.body(self.features(tokens), state), jnp.zeros(())
+        return self.head(self.dropout(y)).astype(jnp.float32), state, activity
 
 
-def cross_entropy(model: LanguageModel, windows: jax.Array) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(model(windows[:, :-1])[0], windows[:, 1:]).mean()
+def loss_and_activity(model: LanguageModel, windows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    logits, _, activity = model(windows[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean(), activity
 
 
 def training_steps(model: LanguageModel, settings: Settings) -> tuple[Any, Any]:
@@ -118,7 +125,8 @@ def training_steps(model: LanguageModel, settings: Settings) -> tuple[Any, Any]:
 
     def loss(params: Any, rest: Any, windows: jax.Array) -> tuple[jax.Array, Any]:
         model = nnx.merge(structure, params, rest, copy=True)
-        return cross_entropy(model, windows), nnx.state(model, nnx.Not(nnx.Param))
+        value, activity = loss_and_activity(model, windows)
+        return value + ACTIVITY_PENALTY * activity, nnx.state(model, nnx.Not(nnx.Param))
 
     def step(tokens: jax.Array, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         params, rest, moments = carry
@@ -159,14 +167,11 @@ def train(model: LanguageModel, tokens: jax.Array, settings: Settings) -> float:
 
 
 @nnx.jit(static_argnums=2)
-def evaluate(model: LanguageModel, tokens: jax.Array, length: int) -> tuple[jax.Array, jax.Array | None]:
-    """The loss on up to 2¹⁷ characters, and for an EGRU the share of its units that are silent."""
+def evaluate(model: LanguageModel, tokens: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+    """On up to 2¹⁷ characters."""
     count = min(len(tokens) - 1, 1 << 17) // length
     windows = tokens[length * jnp.arange(count)[:, None] + jnp.arange(length + 1)]
-    if not isinstance(model.body, layers.EGRU):
-        return cross_entropy(model, windows), None
-    outputs, _ = model.body.all_outputs(model.features(windows[:, :-1]))
-    return cross_entropy(model, windows), 1 - jnp.stack([out.events.mean(dtype=jnp.float32) for out in outputs]).mean()
+    return loss_and_activity(model, windows)
 
 
 def sample(model: LanguageModel, first: int, count: int) -> np.ndarray:
@@ -176,7 +181,7 @@ def sample(model: LanguageModel, first: int, count: int) -> np.ndarray:
     def step(params: Any, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         token, state, caches = carry
         model = nnx.merge(structure, params, caches, copy=True)
-        logits, state = model(token, state)
+        logits, state, _ = model(token, state)
         token = jax.random.categorical(key, logits / 0.8)
         return (token, state, nnx.state(model, nnx.Cache)), token[0, 0]
 
@@ -228,12 +233,12 @@ def main(arguments: list[str] | None = None) -> float:
     speed = train(model, training, settings)
 
     model.eval()
-    loss, silent = evaluate(model, validation, settings.length)
+    loss, activity = evaluate(model, validation, settings.length)
     print(
         f"Validation loss: {loss:.4f} nats a character" + (f" ({speed:,.0f} tokens/s in training)" if speed > 0 else "")
     )
-    if silent is not None:
-        print(f"Silent units: {silent:.1%}")
+    if options.cell == "egru":
+        print(f"Silent units: {1 - activity:.1%}")
     print("\n" + text[0] + "".join(map(chr, alphabet[sample(model, tokens[0], 400)])))
     return float(loss)
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "common/cpu/isa.h"
+#include "conv/plan.h"
 #include "handlers.h"
 #include "rnn/plan.h"
 
@@ -71,6 +72,16 @@ void define_rnn_plans(nb::module_& m) {
   });
 }
 
+void define_conv_plans(nb::module_& m) {
+  using namespace conv;
+  nb::enum_<Schedule>(m, "ConvSchedule")
+      .value("direct", Schedule::kDirect)
+      .value("sliding", Schedule::kSliding)
+      .value("narrow", Schedule::kNarrow)
+      .value("banded", Schedule::kBanded);
+  m.def("conv_schedule", choose_schedule);
+}
+
 }  // namespace
 }  // namespace jaxgrad
 
@@ -79,4 +90,5 @@ NB_MODULE(_native, m) {
   m.def("handlers", jaxgrad::handlers);
   jaxgrad::define_device(m);
   jaxgrad::define_rnn_plans(m);
+  jaxgrad::define_conv_plans(m);
 }

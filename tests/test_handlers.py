@@ -10,6 +10,7 @@ import pytest
 from helpers import rnn_arguments
 
 import jaxgrad as jg
+from jaxgrad._ffi.rnn import force_schedule
 
 ROWS = np.ones((5, 2, 4), np.float32)
 KEYED = {"dropout_rate": 0.5, "key": np.zeros(2, np.uint32), "implementation": "kernel"}
@@ -31,16 +32,23 @@ def calls_of(jaxpr):
         if equation.primitive.name == "ffi_call":
             results = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.outvars]
             attributes = {name: getattr(value, "val", value) for name, value in equation.params["attributes"]}
-            yield equation.params["target_name"], results, attributes, [x.aval for x in equation.invars]
+            # Aliased operands come last, and are the results themselves.
+            operands = equation.invars[: len(equation.invars) - len(equation.params["input_output_aliases"])]
+            yield equation.params["target_name"], results, attributes, [x.aval for x in operands]
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from calls_of(inner)
 
 
-@pytest.mark.parametrize("family", PROGRAMS)
-def test_a_buffer_of_the_wrong_size_is_an_error(family):
+@pytest.mark.parametrize(
+    ("family", "schedule"),
+    [*((family, "stepwise") for family in PROGRAMS), pytest.param("rnn", "grid", marks=pytest.mark.gpu)],
+)
+def test_a_buffer_of_the_wrong_size_is_an_error(family, schedule):
+    with force_schedule(schedule):
+        traced = jax.make_jaxpr(jax.grad(lambda x: PROGRAMS[family](x).sum()))(ROWS)
     # Both platforms' calls are traced. Those that run as they are, are this one's.
     sound = {}
-    for call in calls_of(jax.make_jaxpr(jax.grad(lambda x: PROGRAMS[family](x).sum()))(ROWS).jaxpr):
+    for call in calls_of(traced.jaxpr):
         with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
             run(*call)
             sound[call[0]] = call

@@ -63,6 +63,8 @@ PROGRAMS = {
     "edge_softmax": on_graph(jg.edge_softmax, (20_000, 4)),
     "graph_attention": on_graph(jg.graph_attention, (500, 4, 8), (500, 4), (500, 4), **KEYED),
     "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
+    "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 96), (3, 300, 3, 7)),
+    "sliding lightweight conv": shaped(jg.lightweight_conv, (3, 300, 136), (17, 3), dtype="bfloat16"),
     "direct conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 2, 7)),
     "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
     "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),

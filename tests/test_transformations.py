@@ -224,6 +224,15 @@ def test_vmap_is_one_call_each_way_and_the_default_is_the_kernel(op):
     assert mapped.count('custom_call_target="jaxgrad_') == single > 0
 
 
+@pytest.mark.parametrize("name", ["lstm", "stacked"])
+def test_grad_of_vmap_makes_no_weight_gradient_for_each_example(name):
+    arguments = examples(OPS[name], DATA, 13)
+    text = jax.jit(gradient(jax.vmap(bound(OPS[name], None), DATA))).lower(*arguments).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products
+    assert not any(re.search(rf"-> tensor<13x(?!{STEPS}x)", line) for line in products)
+
+
 @pytest.mark.parametrize("name", [name for name in OPS if name != "stacked"])
 def test_a_profile_shows_the_op_by_name_both_ways(name):
     text = jax.jit(gradient(bound(OPS[name], None))).lower(*examples(OPS[name], None, 1)).compile().as_text()

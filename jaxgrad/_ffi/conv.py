@@ -11,13 +11,13 @@ import numpy as np
 from jaxgrad._arrays import wide
 from jaxgrad._ffi.batching import Kernel
 from jaxgrad._ffi.dropout import NOISE, local_noise, noise_operands
-from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu
+from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu, native
 from jaxgrad._ffi.operation import Operation
 from jaxgrad.reference.conv import Geometry, convolve
 from jaxgrad.reference.dropout import Noise, strides_of
 
 # As in `src/conv`; the handler checks the buffers that follow from them.
-_CHUNK, _MOST_BANDED_TAPS, _MOST_NARROW_TAPS, _MOST_HELD_TAPS, _LONG_FILTER_WARPS = 128, 33, 8, 256, 1024
+_CHUNK, _MOST_HELD_TAPS, _LONG_FILTER_WARPS = 128, 256, 1024
 _ROWS = (None, "heads")
 
 
@@ -134,8 +134,7 @@ class Convolution(Operation):
                 return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": outputs["d_weights"]}
             return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
 
-        is_banded = x.dtype.itemsize == 2 and taps <= _MOST_BANDED_TAPS and depth % 16 == 0
-        is_narrow = self._dynamic and taps <= _MOST_NARROW_TAPS and depth == 1
+        schedule = native.conv_schedule(self._dynamic, x.dtype.itemsize, heads, depth, taps)
         return jax.lax.platform_dependent(
-            cpu=lambda: run(invoke_on_cpu, False), cuda=lambda: run(invoke, is_banded or is_narrow)
+            cpu=lambda: run(invoke_on_cpu, False), cuda=lambda: run(invoke, schedule.name != "direct")
         )

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxgrad._arrays import vary_together
 from jaxgrad._ffi import library
+from jaxgrad._ffi.folding import call_foldable
 
 Implementation = Literal["kernel", "reference"] | None
 
@@ -30,6 +31,9 @@ class Operation(abc.ABC):
 
     backward_reads_inputs = True
     """If not, the op is linear in its one input, which has its output's shape, and the pullback keeps no array."""
+
+    is_data: ClassVar[Any] = None
+    """For an op with large shared inputs: which of `(inputs, constants)` lead with its batch axes, as a prefix."""
 
     @property
     @abc.abstractmethod
@@ -48,18 +52,28 @@ class Operation(abc.ABC):
     def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
         """The gradients of `inputs`. A cotangent that is known to be zero is `None`; not all are."""
 
+    def prefers_reference(self, platform: str, inputs: Any) -> bool:
+        """Whether the reference was measured to be faster, and is as repeatable."""
+        return False
+
 
 def apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> Any:
     """Runs an op. Call it under `jit_op`."""
     if implementation is None and not library.HAS_CUDA and library.cuda_devices():
         _warn_of_missing_kernels()
     rules = _Rules(op, implementation, jax.config.jax_default_matmul_precision)
-    with jax.named_scope(f"jaxgrad.{op.name}"):
+
+    def run(inputs: Any, constants: Any) -> Any:
         # Outside the custom rule, so that JAX sums the gradients of what was replicated.
         inputs, constants = vary_together((inputs, jax.lax.stop_gradient(constants)))
-        if implementation == "reference":
-            return op.reference(inputs, constants)
-        return _differentiable(rules, inputs, constants)
+        with jax.named_scope(f"jaxgrad.{op.name}"):
+            if implementation == "reference":
+                return op.reference(inputs, constants)
+            return _differentiable(rules, inputs, constants)
+
+    if implementation == "reference" or op.is_data is None:
+        return run(inputs, constants)
+    return call_foldable(run, (inputs, constants), op.is_data)
 
 
 @functools.cache
@@ -78,12 +92,13 @@ class _Rules:
     implementation: Implementation
     precision: Any  # as it was at the call: the backward pass may be traced under another
 
-    def choose(self, kernel: Callable[[], Any], reference: Callable[[], Any]) -> Any:
+    def choose(self, inputs: Any, kernel: Callable[[], Any], reference: Callable[[], Any]) -> Any:
         with jax.default_matmul_precision(self.precision):
             if self.implementation == "kernel":
                 return kernel()
             built = ("cpu", "cuda") if library.HAS_CUDA else ("cpu",)
-            return jax.lax.platform_dependent(default=reference, **dict.fromkeys(built, kernel))
+            branches = {platform: kernel for platform in built if not self.op.prefers_reference(platform, inputs)}
+            return jax.lax.platform_dependent(default=reference, **branches)
 
     def forward(self, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
         kernel = functools.partial(_kernel_forward, self.op, save, inputs, constants)
@@ -92,10 +107,11 @@ class _Rules:
             unused = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(kernel)[1])
             return vary_together((self.op.reference(inputs, constants), unused), like=inputs)
 
-        return self.choose(kernel, reference)
+        return self.choose(inputs, kernel, reference)
 
     def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
         return self.choose(
+            inputs,
             lambda: vary_together(self.op.backward(inputs, constants, residuals, cotangents), like=inputs),
             lambda: self.reference_backward(inputs, constants, cotangents),
         )

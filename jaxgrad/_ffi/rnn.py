@@ -63,6 +63,12 @@ class Recurrent(Operation):
     reverse: bool
     schedule: str
 
+    is_data = (Inputs(x=True, weights=False, states=True, thresholds=False), Constants(controls=True, spiking=False))  # type: ignore[arg-type]
+
+    def prefers_reference(self, platform: str, inputs: Inputs) -> bool:
+        """A single step has nothing sequential in it, and XLA does it in fewer launches."""
+        return platform == "cuda" and inputs.x.shape[-2] == 1
+
     @property
     def name(self) -> str:
         return "rnn" if self.cell in ("tanh", "relu") else self.cell
@@ -88,7 +94,7 @@ class Recurrent(Operation):
         packed = self._pack(inputs)
         rows = (*inputs.x.shape[:-1], len(inputs.weights))
         projected = (packed.x @ packed.kernel).reshape(*rows, packed.weights.shape[-1])
-        results = self._sweep(packed, constants, packed.initial, save=save, input=projected)
+        results = self._sweep(packed, constants, packed.initial, {"input": projected}, save=save)
 
         hidden = inputs.states[0][0].shape[-1]
         outputs = [results[name][..., :hidden] for name in OUTPUTS[: CELLS[self.cell].outputs]]
@@ -103,17 +109,13 @@ class Recurrent(Operation):
         rows, padded = residuals["previous"].shape[:-1], packed.weights.shape[1]
         hidden = inputs.states[0][0].shape[-1]
         d_states = jax.tree.map(lambda s, d: jnp.zeros_like(s) if d is None else d, inputs.states, d_states)
+        given = {name: d for name, d in zip(OUTPUTS, d_outputs, strict=False) if d is not None}
         results = self._sweep(
             packed,
             constants,
             self._cut_at_start(_pack_states(d_states, padded), constants.controls),
+            residuals | {name: pad_axis(d.reshape(*rows, hidden), -1, padded) for name, d in given.items()},
             backward=True,
-            **residuals,
-            **{
-                n: pad_axis(d.reshape(*rows, hidden), -1, padded)
-                for n, d in zip(OUTPUTS, d_outputs, strict=False)
-                if d is not None
-            },
         )
 
         d_input = results["d_input"].reshape(*rows[:-1], packed.kernel.shape[1])
@@ -164,10 +166,10 @@ class Recurrent(Operation):
         packed: _Packed,
         constants: Constants,
         initial: jax.Array,
+        rows: dict[str, jax.Array],
         *,
         backward: bool = False,
         save: bool = False,
-        **rows: Any,
     ) -> dict[str, jax.Array]:
         directions, _, padded = packed.parameters.shape
         fixed = [jnp.broadcast_to(value, (directions, 1, padded)) for value in constants.spiking or ()]

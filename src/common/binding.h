@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/cpu/pages.h"
 #include "common/device.h"
 #include "common/random.h"
 #include "xla/ffi/api/ffi.h"
@@ -51,6 +52,13 @@ class Buffers {
  public:
   Buffers(std::string_view op, ffi::RemainingArgs operands, ffi::RemainingRets results)
       : op_(op), operands_(operands), results_(results) {}
+
+  static Buffers on_cpu(std::string_view op, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    Buffers b(op, operands, results);
+    for (size_t i = 0; const Slot slot = b.result_at(i); ++i)
+      cpu::prefer_huge_pages(slot->untyped_data(), slot->size_bytes());
+    return b;
+  }
 
   // Sizes come from the buffers themselves. What is not there reads as 0, and fails its check later.
   int64_t extent(size_t operand, size_t axis) const { return extent_of(operand_at(operand), axis); }

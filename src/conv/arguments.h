@@ -9,10 +9,6 @@ namespace jaxgrad::conv {
 
 // A lightweight filter's gradient comes out as one partial sum for each chunk of this many steps.
 inline constexpr int kChunk = 128;
-// The banded schedule takes 16-bit types with up to this many taps, and a depth that is a multiple of 16.
-inline constexpr int kMostBandedTaps = 33;
-// The narrow schedule takes dynamic filters with up to this many taps, and a depth of 1.
-inline constexpr int kMostNarrowTaps = 8;
 
 struct Span {
   int64_t begin, end;

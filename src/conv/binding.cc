@@ -12,7 +12,7 @@ namespace {
 struct Options {
   int64_t steps, heads, taps, padding, mask_stride;
   bool dynamic, softmax, renormalize, backward;
-  bool fused;  // banded or narrow, which need no scratch
+  bool fused;  // any schedule but the direct one, which alone needs scratch
 };
 
 }  // namespace
@@ -78,7 +78,7 @@ Failure run_phases(const Arguments<T>& a, bool backward, const cpu::Workers& wor
 }
 
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
-  Buffers b("conv", operands, results);
+  auto b = Buffers::on_cpu("conv", operands, results);
   b.expect(!options.fused, "the CPU has no fused schedule");
   return dispatch_type<float, double>(b.type(0), [&]<class T>(T) {
     const Arguments<T> a = read_arguments<T>(b, options);
@@ -98,15 +98,18 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   Buffers b("conv", operands, results);
   return dispatch_type<float, double, BFloat16, Half>(b.type(0), [&]<class T>(T) {
     const Arguments<T> a = read_arguments<T>(b, options);
-    const bool banded = sizeof(T) == 2 && a.taps <= kMostBandedTaps && a.depth % 16 == 0;
-    const bool narrow = a.dynamic && a.taps <= kMostNarrowTaps && a.depth == 1;
-    b.expect(!options.fused || banded || narrow, "no fused schedule fits these sizes");
+    const Schedule schedule =
+        options.fused ? choose_schedule(a.dynamic, sizeof(T), a.heads, a.depth, a.taps) : Schedule::kDirect;
+    b.expect(!options.fused || schedule != Schedule::kDirect, "no fused schedule fits these sizes");
     Wide<T>* rows = a.taps > kMostHeldTaps ? b.result<Wide<T>>("rows", {kLongFilterWarps, 2, a.taps}) : nullptr;
     return b.finish([&]() -> Failure {
       if (a.items() == 0) return nullptr;
-      if (options.fused && narrow) return launch_narrow(a, options.backward, stream);
+      if (schedule == Schedule::kNarrow) return launch_narrow(a, options.backward, stream);
+      if constexpr (sizeof(T) <= 4) {
+        if (schedule == Schedule::kSliding) return launch_sliding(a, options.backward, stream);
+      }
       if constexpr (sizeof(T) == 2) {
-        if (options.fused) return launch_banded(a, options.backward, stream);
+        if (schedule == Schedule::kBanded) return launch_banded(a, options.backward, stream);
       }
       return launch_direct(a, options.backward, rows, stream);
     });

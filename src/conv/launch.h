@@ -3,6 +3,7 @@
 #include "common/cpu/isa.h"
 #include "common/device.h"
 #include "conv/arguments.h"
+#include "conv/plan.h"
 
 namespace jaxgrad::conv {
 
@@ -24,7 +25,7 @@ Failure launch_banded(const Arguments<T>& a, bool backward, Stream stream);
 template <class T>
 Failure launch_narrow(const Arguments<T>& a, bool backward, Stream stream);
 
-// The longest filter that launch_direct keeps in registers, and how many warps work on longer ones.
-inline constexpr int kMostHeldTaps = 256, kLongFilterWarps = 1024;
+template <class T>
+Failure launch_sliding(const Arguments<T>& a, bool backward, Stream stream);
 
 }  // namespace jaxgrad::conv

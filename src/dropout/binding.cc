@@ -23,12 +23,13 @@ ffi::Error with_arguments(Buffers b, Integers sizes, Integers strides, Run run) 
 
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, Integers sizes,
                   Integers strides) {
-  return with_arguments<float, double>({"dropout", operands, results}, sizes, strides, [&](const auto& a) -> Failure {
-    cpu::Workers(pool).run_ranges(a.size(), 2, [&](int64_t begin, int64_t end) {
-      cpu::with_isa([&](auto isa) { drop_range<isa()>(a, begin, end); });
-    });
-    return nullptr;
-  });
+  return with_arguments<float, double>(Buffers::on_cpu("dropout", operands, results), sizes, strides,
+                                       [&](const auto& a) -> Failure {
+                                         cpu::Workers(pool).run_ranges(a.size(), 2, [&](int64_t begin, int64_t end) {
+                                           cpu::with_isa([&](auto isa) { drop_range<isa()>(a, begin, end); });
+                                         });
+                                         return nullptr;
+                                       });
 }
 
 XLA_FFI_DEFINE_HANDLER(kCpu, on_cpu, bind_cpu().Attr<Integers>("sizes").Attr<Integers>("strides"));

@@ -128,7 +128,7 @@ ffi::Error with_arguments(Buffers& b, const Options& options, Run run) {
 }
 
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
-  Buffers b("graph", operands, results);
+  auto b = Buffers::on_cpu("graph", operands, results);
   return with_arguments<float, double, int32_t, int64_t>(
       b, options, [&]<class T>(T, const auto& a, int64_t rows) -> Failure {
         const int64_t edges_a_row = options.on_edges ? 1 : 1 + a.edges / a.index.nodes;

@@ -65,7 +65,7 @@ ffi::Error with_arguments(Buffers& buffers, std::string_view cell, bool reverse,
 template <bool kBackward>
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view cell,
                   bool reverse) {
-  Buffers buffers(cell, operands, results);
+  auto buffers = Buffers::on_cpu(cell, operands, results);
   return with_arguments<kBackward, float, double>(
       buffers, cell, reverse, [&]<class Cell, class T>(Cell, T, const auto& a) {
         return cpu::with_isa([&](auto isa) { return cpu::sweep<isa(), Cell, T, kBackward>(a, cpu::Workers(pool)); });

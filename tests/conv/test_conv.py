@@ -17,6 +17,7 @@ from helpers import (
 )
 
 import jaxgrad as jg
+from jaxgrad._ffi.library import native
 
 OPS = {"dynamic": jg.dynamic_conv, "lightweight": jg.lightweight_conv}
 both = pytest.mark.parametrize("kind", OPS)
@@ -79,12 +80,9 @@ def test_a_filter_too_long_for_registers(kind):
     )
 
 
-@both
-@pytest.mark.parametrize("seed", range(12))
-def test_random_options(kind, seed):
-    rng, dtype = np.random.default_rng(seed), FLOATS[seed % 4]
-    batch, taps, steps = tuple(rng.integers(1, 4, seed % 3)), int(rng.integers(1, 20)), int(rng.integers(1, 200))
-    heads, depth = int(rng.integers(1, 4)), int(rng.choice([16, 48] if seed % 4 > 1 and seed < 8 else [1, 5, 8]))
+def assert_random_options_match(kind, seed, dtype, heads, depth, taps):
+    rng = np.random.default_rng(seed)
+    batch, steps = tuple(rng.integers(1, 4, seed % 3)), int(rng.integers(1, 300))
     options = {"softmax": rng.random() < 0.8, "renormalize": rng.random() < 0.5, "key": jax.random.key(seed)}
     options |= {"lengths": rng.integers(-1, steps + 3, batch)} if rng.random() < 0.6 else {}
     options["dropout_rate"] = rng.choice([0, 0.3])
@@ -100,6 +98,32 @@ def test_random_options(kind, seed):
 
     with jax.enable_x64(dtype == "float64"):
         assert_matches_reference(op, inputs, dtype)
+
+
+@both
+@pytest.mark.parametrize("seed", range(12))
+def test_random_options(kind, seed):
+    rng = np.random.default_rng(100 + seed)
+    depth = int(rng.choice([16, 48] if seed % 4 > 1 and seed < 8 else [1, 5, 8]))
+    assert_random_options_match(kind, seed, FLOATS[seed % 4], int(rng.integers(1, 4)), depth, int(rng.integers(1, 20)))
+
+
+# (type, heads, depth, taps): every window and width, with whole and ragged warps.
+SLIDING = {
+    "dynamic": [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 2, 256, 1), ("float32", 11, 16, 2),
+                ("float32", 3, 32, 7), ("float32", 2, 128, 8)],
+    "lightweight": [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 6, 2, 7), ("float32", 3, 128, 8),
+                    ("float32", 33, 4, 1), ("float32", 1, 16, 5)],
+}  # fmt: skip
+
+
+@both
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(18))
+def test_the_sliding_schedule(kind, seed):
+    dtype, *sizes = SLIDING[kind][seed // 3]
+    assert native.conv_schedule(kind == "dynamic", jnp.dtype(dtype).itemsize, *sizes).name == "sliding"
+    assert_random_options_match(kind, seed, dtype, *sizes)
 
 
 @both
@@ -121,9 +145,10 @@ def test_chunks_shorter_than_the_filter(kind, renormalize):
 
 @both
 @pytest.mark.parametrize(("dtype", "renormalize"), [("float32", True), ("bfloat16", False)])
-def test_padding_is_never_read(kind, dtype, renormalize):
+@pytest.mark.parametrize("taps", [4, 9])
+def test_padding_is_never_read(kind, dtype, renormalize, taps):
     lengths = np.array([3, 0, 40])
-    x, weights = arguments(kind, (3,), 40, 2, 16, 5, dtype)
+    x, weights = arguments(kind, (3,), 40, 2, 32, taps, dtype)
     dead, d_y = np.arange(40) >= lengths[:, None], x.copy()
     for array in (x, d_y, weights)[: 2 + (kind == "dynamic")]:
         array[dead] = np.nan
@@ -133,7 +158,7 @@ def test_padding_is_never_read(kind, dtype, renormalize):
     assert not any(np.asarray(a)[dead].any() for a in (y, *gradients) if a.ndim > 2)
 
 
-@pytest.mark.parametrize(("dtype", "heads"), [("float32", 2), ("bfloat16", 2), ("float32", 32)])
+@pytest.mark.parametrize(("dtype", "heads"), [("float32", 2), ("float32", 4), ("bfloat16", 2), ("float32", 32)])
 def test_nan_stays_inside_its_window(dtype, heads):
     x, weights = arguments("dynamic", (), 150, heads, 32 // heads, 3, dtype)
     d_y = x.copy()

@@ -13,7 +13,7 @@ from jaxgrad._ffi.rnn_sweeps import device_limits
 pytestmark = pytest.mark.gpu
 
 # (batch, hidden), for one block and for many, one slice and several, whole and ragged.
-ODD_SIZES = [(1, 1), (3, 37), (21, 100), (77, 203), (299, 130), (11, 333), (1101, 45)]
+ODD_SIZES = [(1, 1), (3, 37), (21, 100), (77, 203), (299, 130), (11, 251), (1101, 45)]
 BENCHMARK_SIZES = [(32, 128), (16, 256), (64, 512), (16, 768), (32, 1024), (64, 1350), (512, 256)]
 KINDS = ["bfloat16", "float16", "tf32", "float32"]
 

@@ -46,6 +46,13 @@ struct HeldTaps {
   }
 };
 
+// One thread holds them all.
+struct Alone {
+  static constexpr int lanes = 1;
+
+  __device__ int tap(int slot) const { return slot; }
+};
+
 // Lanes take turns at the taps.
 struct Dealt {
   int lanes;

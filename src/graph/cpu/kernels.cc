@@ -14,6 +14,7 @@ struct Lanes : cpu::Simd<Storage, kBytes> {
   using Fetched = V;
 
   static JAXGRAD_INLINE V fetch(const T* from, bool spread) { return spread ? *from - V{} : S::load(from); }
+  static JAXGRAD_INLINE V fetch_row(const T* from, bool) { return S::load(from); }
   template <class>
   static JAXGRAD_INLINE V widen(V x, bool) {
     return x;
@@ -41,7 +42,10 @@ template <class U>
 void warm(const Operand<U>& x, int64_t item, const Edge& e, int first, int count) {
   if (!x.data || x.role != Role::kNeighbour || first >= x.width) return;
   const U* row = x.data + (item * x.rows + e.neighbour) * x.width;
-  for (int i = first; i < lesser(first + count, x.width); i += 64 / sizeof(U)) __builtin_prefetch(row + i);
+  for (int i = first; i < lesser(first + count, x.width); i += 64 / sizeof(U)) {
+    __builtin_prefetch(row + i);
+    asm volatile("");  // or GCC takes the function for one without effect, and drops it
+  }
 }
 
 // Takes the nodes of one item through a block of features, whose states stay in L1 while whole rows stream past.

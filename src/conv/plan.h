@@ -1,0 +1,36 @@
+// Chooses how a GPU runs a convolution. Python asks too, since only the direct schedule needs scratch memory.
+#pragma once
+
+#include <bit>
+
+namespace jaxgrad::conv {
+
+enum class Schedule { kDirect, kSliding, kNarrow, kBanded };
+
+inline constexpr int kMostShortTaps = 8, kMostBandedTaps = 33;
+inline constexpr int kMostShortChannels = 1 << 24;  // so that a row of weights has under 2³¹ bytes
+// The longest filter that the direct schedule keeps in registers, and how many warps work on longer ones.
+inline constexpr int kMostHeldTaps = 256, kLongFilterWarps = 1024;
+
+// The rows of a thread's window, for a short filter.
+constexpr int window_rows(int taps) { return taps <= 4 ? 4 : kMostShortTaps; }
+
+// The channels of a thread, in the sliding schedule. A window may take 32 registers.
+constexpr int sliding_width(bool dynamic, int element_bytes, int window) {
+  return dynamic && element_bytes == 2 && window == 4 ? 8 : 4;
+}
+
+constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, int depth, int taps) {
+  const bool bands = element_bytes == 2 && taps <= kMostBandedTaps && depth % 16 == 0;
+  if (taps <= kMostShortTaps && heads * depth <= kMostShortChannels) {
+    if (dynamic && depth == 1) return Schedule::kNarrow;
+    const int window = window_rows(taps), width = sliding_width(dynamic, element_bytes, window);
+    // A warp holds whole heads. A dynamic head needs a lane for each tap's gradient.
+    const bool fits = element_bytes <= 4 && std::has_single_bit(unsigned(depth)) && depth <= 32 * width &&
+                      (dynamic ? depth >= window * width : heads * depth % width == 0);
+    if (fits && !(bands && dynamic && window > 4)) return Schedule::kSliding;
+  }
+  return bands ? Schedule::kBanded : Schedule::kDirect;
+}
+
+}  // namespace jaxgrad::conv
