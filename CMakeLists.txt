@@ -93,5 +93,8 @@ target_link_directories(_native PRIVATE "${cuda_libraries}")
 # Keeps the static CUDA runtime from meeting another in the same process.
 target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
 
-add_executable(time_plans EXCLUDE_FROM_ALL tools/time_plans.cu src/rnn/plan.cc src/common/cuda/device.cu)
-target_link_libraries(time_plans PRIVATE cuda_rnn_Lstm cuda_rnn_Gru)
+list(TRANSFORM cells PREPEND cuda_rnn_)
+foreach(tool time_plans run_schedules)
+  add_executable(${tool} EXCLUDE_FROM_ALL tools/${tool}.cu src/rnn/plan.cc src/common/cuda/device.cu)
+  target_link_libraries(${tool} PRIVATE ${cells})
+endforeach()

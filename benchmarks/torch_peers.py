@@ -1,5 +1,6 @@
 """The peers that need PyTorch: cuDNN, oneDNN and cuSPARSE. Each builds a forward and backward step."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +28,11 @@ def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step()
-    with torch.cuda.graph(graph, stream=stream):
+    # Freeing anything on the GPU would spoil the capture, and JAX's threads or the collector might.
+    gc.disable()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
         kept = step()
+    gc.enable()
     return lambda: (graph.replay(), kept, step)
 
 

@@ -1,28 +1,20 @@
 """Classifies the papers of Cora with a two-layer GCN, GraphSAGE or GAT, by the recipes of the papers."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from cora_data import CLASSES, WEIGHT_DECAY, load_cora
 from flax import nnx
 
 import jaxgrad as jg
 import jaxgrad.nnx as layers
 
-CLASSES = 7
 # (learning rate, epochs)
 RECIPES = {"gcn": (0.01, 200), "sage": (0.01, 200), "gat": (0.005, 600)}
-WEIGHT_DECAY = 5e-4
-
-
-def load_cora() -> dict[str, np.ndarray]:
-    """With each paper's words scaled to sum to 1."""
-    data = dict(np.load(Path(__file__).parent / "data" / "cora.npz"))
-    return data | {"features": (data["features"] / data["features"].sum(1, keepdims=True)).astype(np.float32)}
 
 
 class Classifier(nnx.Module):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from cora import CLASSES, WEIGHT_DECAY, load_cora
+from cora_data import CLASSES, WEIGHT_DECAY, load_cora
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 

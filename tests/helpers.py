@@ -1,12 +1,14 @@
 """Random inputs, golden files, and comparisons of values and gradients."""
 
 import functools
+import importlib
 import json
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxgrad as jg
 
@@ -16,6 +18,22 @@ FLOATS = ["float64", "float32", "bfloat16", "float16"]
 # Of max|got - want| / max(1, max|want|). The 16-bit ones are four units in the last place of the largest value.
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "bfloat16": 4 * 2.0**-7, "float16": 4 * 2.0**-10}
 TOLERANCE["tf32"] = TOLERANCE["float16"]
+
+
+class NeedsFlax:
+    """A module that skips the tests which use it if Flax cannot be imported, as happens when Flax lags behind jax."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+linen, nnx = NeedsFlax("flax.linen"), NeedsFlax("flax.nnx")
 
 
 def golden_names(family):

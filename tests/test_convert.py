@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
-from helpers import assert_close, like, normal
+from helpers import assert_close, like, linen, nnx, normal
 
 import jaxgrad as jg
 from jaxgrad import convert

@@ -15,6 +15,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
 def test_the_code_runs(page):
+    if "flax" in code_of(page):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     exec(compile(code_of(page), page, "exec"), {"__name__": "page"})
 
 

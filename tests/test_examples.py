@@ -2,12 +2,12 @@
 
 import math
 
-import cora
-import language_model
 import padded_sequences
 import pytest
 import recurrent_policy
+from helpers import NeedsFlax
 
+cora, language_model = NeedsFlax("cora"), NeedsFlax("language_model")
 TEXT = "the quick brown fox jumps over the lazy dog, naïvely.\n" * 60
 
 
@@ -29,7 +29,7 @@ def test_text_as_windows_saves_it(tmp_path):
         language_model.read_text(path)
 
 
-@pytest.mark.parametrize("model", cora.RECIPES)
+@pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
 def test_cora(model):
     assert cora.main([f"--model={model}", "--epochs=60"]) > 0.7
 

@@ -115,25 +115,25 @@ def test_threads_and_another_process_share_the_gpu():
         assert list(pool.map(functools.partial(checksums, runs=50), names)) == alone
 
 
-def test_two_persistent_kernels_on_streams_of_their_own_and_replayed():
-    f, arguments = PROGRAMS["lstm grid"]()
+def test_two_persistent_kernels_at_once_and_replayed():
+    """They run on streams of their own, and then in a command buffer."""
+    f, (x, *rest) = PROGRAMS["lstm grid"]()
 
-    def on_stream(stream, x):
-        where = {"compute_type": f"gpu_stream:{stream}", "out_memory_spaces": jax.memory.Space.Device}
-        return compute_on(lambda x: f(x, *arguments[1:])[0], **where)(x)
+    def run(x, rest):
+        return f(x, *rest)[0]
 
-    x = arguments[0]
-    want = [f(sign * x, *arguments[1:])[0] for sign in (x.dtype.type(1), x.dtype.type(-1))]
-    at_once = jax.jit(
-        lambda x: [on_stream(1, x), on_stream(2, -x)],
-        compiler_options={"xla_gpu_experimental_stream_annotation": True},
-    )
-    replayed = jax.jit(
-        lambda x: [f(x, *arguments[1:])[0], f(-x, *arguments[1:])[0]],
-        compiler_options={"xla_gpu_graph_min_graph_size": 1},
-    )
-    for _ in range(20):
-        assert_close([at_once(x), replayed(x)], [want, want], 0)
+    def on_stream(stream):
+        return compute_on(run, compute_type=f"gpu_stream:{stream}", out_memory_spaces=jax.memory.Space.Device)
+
+    def both(first, second, **options):
+        return jax.jit(lambda x, rest: [first(x, rest), second(-x, rest)], compiler_options=options)
+
+    want = [run(x, rest), run(-x, rest)]
+    at_once = both(on_stream(1), on_stream(2), xla_gpu_experimental_stream_annotation=True)
+    replayed = both(run, run, xla_gpu_graph_min_graph_size=1)
+    for program in (replayed, at_once):
+        for _ in range(20):
+            assert_close(program(x, rest), want, 0)
 
 
 def test_calls_grow_no_memory():

@@ -28,7 +28,7 @@ constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, i
     // A warp holds whole heads. A dynamic head needs a lane for each tap's gradient.
     const bool fits = element_bytes <= 4 && std::has_single_bit(unsigned(depth)) && depth <= 32 * width &&
                       (dynamic ? depth >= window * width : heads * depth % width == 0);
-    if (fits && !(bands && dynamic && window > 4)) return Schedule::kSliding;
+    if (fits && !(bands && window > 4)) return Schedule::kSliding;
   }
   return bands ? Schedule::kBanded : Schedule::kDirect;
 }

@@ -19,11 +19,11 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
                travelling_kib = broadcast || p.cluster == 0 ? 0 : p.partial_bytes / 1024.0;
 
   // The path that one slice's turn takes.
-  const double product = panels * (warps > 4 ? 0.062 : 0.048) * (problem.precise ? 3 : 1) + 0.023 * spilled;
+  const double product = panels * (warps > 4 ? 0.062 : 0.048) * (problem.precise ? 3 : 1) + 0.02 * spilled;
   const double cell = 0.33 + 0.08 * wide + 0.065 * (batches - 1) + 0.011 * broadcast * operand_kib + 0.0014 * p.cluster;
-  const double exchange = (grid ? 0.66 + 0.015 * operand_kib : broadcast ? 0.17 : 0.02) + 0.026 * travelling_kib;
+  const double exchange = (grid ? 0.72 + 0.015 * operand_kib : broadcast ? 0.17 : 0.02) + 0.026 * travelling_kib;
   // How long each role is busy in a turn. They share the schedulers, so they overlap only in part.
-  const double cell_role = cell + 0.09 + 0.31 * grid + 0.07 * (p.slices > 1);
+  const double cell_role = cell + 0.09 + 0.38 * grid + 0.07 * (p.slices > 1);
   const double product_role = product + grid * (0.16 + 0.018 * operand_kib) + 0.01 * travelling_kib;
   const double turn = std::max(cell_role, product_role) + 0.44 * std::min(cell_role, product_role);
 

@@ -3,14 +3,13 @@
 import equinox as eqx
 import jax
 import pytest
-from flax import nnx
+from helpers import NeedsFlax, nnx
 
 import jaxgrad.equinox
-import jaxgrad.nnx
 
 
 class Flax:
-    layers = jaxgrad.nnx
+    layers = NeedsFlax("jaxgrad.nnx")
 
     @classmethod
     def make(cls, name, *sizes, seed=0, **options):

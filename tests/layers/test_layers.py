@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx, serialization
 from frameworks import Equinox, Flax, both_frameworks, by_name, with_parameters
-from helpers import assert_close, assert_identical, like, normal
+from helpers import NeedsFlax, assert_close, assert_identical, like, linen, nnx, normal
 
 import jaxgrad as jg
 
@@ -122,6 +121,7 @@ def test_errors(framework, name, sizes, options, message):
 
 
 def save_and_load_flax(model, fresh):
+    serialization = NeedsFlax("flax.serialization")
     saved = serialization.msgpack_serialize(jax.device_get(by_name(Flax.split(model)[0])))
     return with_parameters(Flax, fresh, serialization.msgpack_restore(saved))
 

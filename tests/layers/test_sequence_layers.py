@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from frameworks import Equinox, Flax, both_frameworks, by_name, with_parameters
-from helpers import assert_close, assert_identical, like, normal, rnn_arguments, rnn_weights
+from helpers import assert_close, assert_identical, like, nnx, normal, rnn_arguments, rnn_weights
 
 import jaxgrad as jg
 

@@ -1,14 +1,15 @@
 // What the schedules for short filters share: a thread slides a window of rows through a run of steps, in registers.
 #pragma once
 
+#include "common/cuda/ptx.cuh"
 #include "conv/cuda/taps.cuh"
 
 namespace jaxgrad::conv {
 
-#ifndef RUN
-#define RUN 32
+#ifndef PF
+#define PF 1
 #endif
-inline constexpr int kRun = RUN;
+inline constexpr int kRun = 32;
 
 // The first `count` of N elements, in one access if that is all of them.
 template <int N, class T>
@@ -42,6 +43,10 @@ struct Rows {
   __device__ bool is_real(int i) const { return real & 1u << i; }
   __device__ bool is_own(int i) const { return own & 1u << i; }
   __device__ T* at(int i) const { return (T*)((const char*)first + int64_t(i) * stride); }
+
+  __device__ void warm(int i) const {
+    if (is_real(i)) prefetch_to_l2(at(i));
+  }
 
   // Zeros for a row that is not real.
   template <int N>
@@ -112,6 +117,12 @@ __device__ void slide(const Arguments<T>& a, const Run& run, int channel, bool w
     const auto next_d_y =
         generate<kAtOnce>([&](int i) { return kBackward ? steps.template fetch<N>(i) : Stored<T, N>{}; });
     const auto next_filters = generate<kAtOnce>([&](int i) { return filters.fetch(first + i); });
+    // A warp's row is at most four lines, so a few lanes for each row ask for all that the next turn will load.
+    if constexpr (N > 1 && PF > 0) {
+      const int ahead = PF * kAtOnce + threadIdx.x % kAtOnce;
+      newest.warm(ahead);
+      if (kBackward) steps.warm(ahead);
+    }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       x = shift(x, widen<T, N>(next_x[i])), d_x = shift(d_x, V{});
