@@ -1,5 +1,7 @@
 """Small helpers on arrays and their types, in plain JAX."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +13,13 @@ Tree = TypeVar("Tree")
 def wide(dtype: Any) -> Any:
     """The type of sums and carried state: at least float32."""
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """A caller's strict rules of promotion are for the caller's own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def vary_together(tree: Tree, like: Any = ()) -> Tree:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxgrad._arrays import usual_promotion
 from jaxgrad._ffi.explicit_axes import with_automatic_axes
 from jaxgrad._ffi.graph_check import describe_report, find_bad_index, raise_at_run_time
 from jaxgrad.ops.checks import Checks
@@ -45,6 +46,7 @@ class Graph:
     has_self_loops: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @staticmethod
+    @usual_promotion()
     def from_edges(
         senders: ArrayLike, receivers: ArrayLike, num_nodes: int | tuple[int, int], *, mask: ArrayLike | None = None
     ) -> "Graph":

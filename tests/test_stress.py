@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import RNN_OPS, TOLERANCE, assert_close, normal, rnn_arguments, rnn_weights
-from jax.experimental.compute_on import compute_on
 
 import jaxgrad as jg
 from jaxgrad._ffi.rnn import force_schedule
@@ -115,25 +114,14 @@ def test_threads_and_another_process_share_the_gpu():
         assert list(pool.map(functools.partial(checksums, runs=50), names)) == alone
 
 
-def test_two_persistent_kernels_at_once_and_replayed():
-    """They run on streams of their own, and then in a command buffer."""
+@pytest.mark.parametrize("scheduling", ["SERIALIZE", "CONCURRENT"])
+def test_a_command_buffer_replays_two_persistent_kernels(scheduling):
     f, (x, *rest) = PROGRAMS["lstm grid"]()
-
-    def run(x, rest):
-        return f(x, *rest)[0]
-
-    def on_stream(stream):
-        return compute_on(run, compute_type=f"gpu_stream:{stream}", out_memory_spaces=jax.memory.Space.Device)
-
-    def both(first, second, **options):
-        return jax.jit(lambda x, rest: [first(x, rest), second(-x, rest)], compiler_options=options)
-
-    want = [run(x, rest), run(-x, rest)]
-    at_once = both(on_stream(1), on_stream(2), xla_gpu_experimental_stream_annotation=True)
-    replayed = both(run, run, xla_gpu_graph_min_graph_size=1)
-    for program in (replayed, at_once):
-        for _ in range(20):
-            assert_close(program(x, rest), want, 0)
+    options = {"xla_gpu_graph_min_graph_size": 1, "xla_gpu_command_buffer_scheduling_mode": scheduling}
+    both = jax.jit(lambda x, rest: [f(x, *rest)[0], f(-x, *rest)[0]], compiler_options=options)
+    want = [f(x, *rest)[0], f(-x, *rest)[0]]
+    for _ in range(20):
+        assert_close(both(x, rest), want, 0)
 
 
 def test_calls_grow_no_memory():

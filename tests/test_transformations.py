@@ -242,6 +242,17 @@ def test_a_profile_shows_the_op_by_name_both_ways(name):
 
 
 @every_op
+def test_with_strict_promotion_and_without_jit(op):
+    f, arguments = gradient(bound(op, None)), examples(op, None, 1)
+    want = jax.jit(f)(*arguments)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_close(jax.jit(f)(*arguments), want)
+    if op in (OPS["egru"], OPS["graph_attention"]):  # those that take Python scalars
+        with jax.disable_jit():
+            assert_close(f(*arguments), want)
+
+
+@every_op
 def test_checkpoint_policies_see_the_residuals(op):
     policies, arguments = jax.checkpoint_policies, examples(op, None, 1)
     f = bound(op, "kernel")

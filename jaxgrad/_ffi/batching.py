@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxgrad._arrays import usual_promotion
 from jaxgrad._ffi.library import Arrays
 
 Axes = tuple[str | None, ...]
@@ -64,6 +65,7 @@ class Kernel:
         results = larger(**{name: place(name, x) for name, x in operands.items()})
         return {name: jnp.moveaxis(x, position, 0) for name, x in results.items()}, dict.fromkeys(results, True)
 
+    @usual_promotion()
     def _merged(self, operands: Arrays, **origins: jax.Array) -> Arrays:
         """Runs the kernel on one device's share."""
         groups = next(iter(operands.values())).shape[: self.group_rank]

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+
+from jaxgrad._arrays import usual_promotion
 
 
 def explicit_spec(x: jax.Array) -> tuple[Any, ...]:
@@ -34,7 +37,9 @@ def jit_op(output_specs: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
 
     def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(f)
+        @usual_promotion()
         def run(op: Any, implementation: Any, *arrays: Any) -> Any:
+            arrays = jax.tree.map(jnp.asarray, arrays)  # as `jit` does, unless it is disabled
             bound = functools.partial(f, op, implementation)
             return with_automatic_axes(bound, functools.partial(output_specs, op), *arrays)
 

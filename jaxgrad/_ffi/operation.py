@@ -13,7 +13,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxgrad._arrays import vary_together
+from jaxgrad._arrays import usual_promotion, vary_together
 from jaxgrad._ffi import library
 from jaxgrad._ffi.folding import call_foldable
 
@@ -61,7 +61,7 @@ def apply(op: Operation, implementation: Implementation, inputs: Any, constants:
     """Runs an op. Call it under `jit_op`."""
     if implementation is None and not library.HAS_CUDA and library.cuda_devices():
         _warn_of_missing_kernels()
-    rules = _Rules(op, implementation, jax.config.jax_default_matmul_precision)
+    rules = _Rules(op, implementation, jax.default_matmul_precision.value)
 
     def run(inputs: Any, constants: Any) -> Any:
         # Outside the custom rule, so that JAX sums the gradients of what was replicated.
@@ -92,6 +92,7 @@ class _Rules:
     implementation: Implementation
     precision: Any  # as it was at the call: the backward pass may be traced under another
 
+    @usual_promotion()
     def choose(self, inputs: Any, kernel: Callable[[], Any], reference: Callable[[], Any]) -> Any:
         with jax.default_matmul_precision(self.precision):
             if self.implementation == "kernel":
@@ -116,6 +117,7 @@ class _Rules:
             lambda: self.reference_backward(inputs, constants, cotangents),
         )
 
+    @usual_promotion()
     def reference(self, inputs: Any, constants: Any) -> Any:
         with jax.default_matmul_precision(self.precision):
             return self.op.reference(inputs, constants)

@@ -176,7 +176,7 @@ class Recurrent(Operation):
         zoneout = constants.controls.zoneout_mask
         if zoneout is not None:
             zoneout = jnp.stack([pad_axis(zoneout, -1, padded)] * directions, axis=-2)
-        sweep = Sweep(self.cell, self.reverse, self.schedule, jax.config.jax_default_matmul_precision, backward, save)
+        sweep = Sweep(self.cell, self.reverse, self.schedule, jax.default_matmul_precision.value, backward, save)
         return Kernel(sweep, shared=frozenset({"weights", "parameters"}), batch_rank=packed.x.ndim - 2)(
             weights=packed.weights,
             parameters=jnp.concatenate([packed.parameters, *fixed], axis=1),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxgrad._arrays import along_rows, wide
+from jaxgrad._arrays import along_rows, usual_promotion, wide
 from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
 from jaxgrad._ffi.graph import Attention, AttentionConstants, EdgeSoftmax, MessagePassing
 from jaxgrad._ffi.graph_kernel import OPS, REDUCERS
@@ -116,12 +116,13 @@ def graph_attention(
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@usual_promotion()
 def _attend(
     implementation: Implementation, graph: Graph, inputs: Any, slope: jax.Array, rate: Any, key: Any
 ) -> jax.Array:
     dtype = Checks("graph_attention").promoted("values and scores", inputs)
     constants = AttentionConstants(
-        graph, slope.astype(wide(dtype)), None if key is None else make_noise(key, rate, dtype)
+        graph, jnp.asarray(slope, wide(dtype)), None if key is None else make_noise(key, rate, dtype)
     )
     return _apply(Attention(), implementation, tuple(x.astype(dtype) for x in inputs), constants)
 

@@ -6,15 +6,6 @@
 namespace jaxgrad::conv {
 namespace {
 
-#ifndef RESF
-#define RESF 4
-#endif
-#ifndef ATF
-#define ATF 8
-#endif
-#ifndef REV
-#define REV 0
-#endif
 constexpr int kWarps = kChunk / kRun, kBlock = 32 * kWarps;
 
 __device__ int lane() { return threadIdx.x % 32; }
@@ -202,20 +193,19 @@ class LightweightFilters : public Prepared {
 
 // Blocks on one processor, as measured best on an H200.
 constexpr int resident(int element_bytes, int window, bool dynamic, bool backward) {
-  return !backward ? (window > 4 ? 4 : RESF) : window > 4 ? 3 : element_bytes == 2 && !dynamic ? 5 : 4;
+  return !backward ? 4 : window > 4 ? 3 : element_bytes == 2 && !dynamic ? 5 : 4;
 }
 
 template <class T, int kTaps, bool kDynamic, bool kBackward>
 __global__ __launch_bounds__(kBlock, resident(sizeof(T), kTaps, kDynamic,
                                               kBackward)) void sliding(const __grid_constant__ Arguments<T> a,
                                                                        uint32_t across) {
-  constexpr int N = sliding_width(kDynamic, sizeof(T), kTaps), kAtOnce = kBackward ? 4 : ATF;
+  constexpr int N = sliding_width(kDynamic, sizeof(T), kTaps), kAtOnce = kBackward ? 4 : 8;
   using Filters =
       std::conditional_t<kDynamic, DynamicFilters<T, N, kTaps, kBackward>, LightweightFilters<T, N, kTaps, kBackward>>;
   __shared__ typename Filters::Memory memory;
 
-  const uint32_t chunks = a.chunks(), chunk = (kBackward && REV ? gridDim.x - 1 - blockIdx.x : blockIdx.x) / across,
-                 item = chunk / chunks;
+  const uint32_t chunks = a.chunks(), chunk = blockIdx.x / across, item = chunk / chunks;
   const int first_channel = blockIdx.x % across * 32 * N, channel = first_channel + lane() * N;
   const int64_t first_step = int64_t(chunk % chunks) * kChunk + __shfl_sync(~0u, warp(), 0) * kRun;
   const Run run{item, first_step, a.bounds_of(item)};

@@ -6,9 +6,6 @@
 
 namespace jaxgrad::conv {
 
-#ifndef PF
-#define PF 1
-#endif
 inline constexpr int kRun = 32;
 
 // The first `count` of N elements, in one access if that is all of them.
@@ -43,10 +40,6 @@ struct Rows {
   __device__ bool is_real(int i) const { return real & 1u << i; }
   __device__ bool is_own(int i) const { return own & 1u << i; }
   __device__ T* at(int i) const { return (T*)((const char*)first + int64_t(i) * stride); }
-
-  __device__ void warm(int i) const {
-    if (is_real(i)) prefetch_to_l2(at(i));
-  }
 
   // Zeros for a row that is not real.
   template <int N>
@@ -117,11 +110,11 @@ __device__ void slide(const Arguments<T>& a, const Run& run, int channel, bool w
     const auto next_d_y =
         generate<kAtOnce>([&](int i) { return kBackward ? steps.template fetch<N>(i) : Stored<T, N>{}; });
     const auto next_filters = generate<kAtOnce>([&](int i) { return filters.fetch(first + i); });
-    // A warp's row is at most four lines, so a few lanes for each row ask for all that the next turn will load.
-    if constexpr (N > 1 && PF > 0) {
-      const int ahead = PF * kAtOnce + threadIdx.x % kAtOnce;
-      newest.warm(ahead);
-      if (kBackward) steps.warm(ahead);
+    // Narrow loads keep too few bytes under way, so the lanes also share out the lines that the next turn will load.
+    if constexpr (kBackward && sizeof(T) * N == 8 && N > 1) {
+      const int ahead = kAtOnce + threadIdx.x % kAtOnce;
+      if (newest.is_real(ahead)) prefetch_to_l2(newest.at(ahead));
+      if (steps.is_real(ahead)) prefetch_to_l2(steps.at(ahead));
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
