@@ -27,9 +27,6 @@ class Reader {
   JAXGRAD_INLINE Fetched fetch(const Edge& e) const { return exists() ? L::fetch(address(e), x_->spread) : Fetched{}; }
   JAXGRAD_INLINE typename L::V widen(const Fetched& x) const { return L::template widen<U>(x, x_->spread); }
 
-  // Beside a node's rows, which are read again, an edge's should not take up the cache.
-  JAXGRAD_INLINE Fetched fetch_row(const Edge& e) const { return L::fetch_row(address(e), x_->role == Role::kEdge); }
-
   // For an operand that is known to exist, and whether it is spread.
   template <bool kSpread = false>
   static JAXGRAD_INLINE auto fetch_from(const U* address) {
@@ -97,10 +94,7 @@ struct Product : TermBase<L> {
   JAXGRAD_INLINE Product(const Arguments<typename B::T>& x, int64_t item, int feature)
       : a(x.a, x.features, item, feature), b(x.b, x.features, item, feature) {}
   JAXGRAD_INLINE Fetched fetch(const Edge& e) const {
-    if constexpr (kSpread)
-      return {a.fetch_from(a.address(e)), *b.address(e)};
-    else
-      return {a.fetch_row(e), b.fetch_row(e)};
+    return {a.fetch_from(a.address(e)), b.template fetch_from<kSpread>(b.address(e))};
   }
   JAXGRAD_INLINE typename B::V value(const Fetched& f) const {
     return a.widen_known(f.a) * b.template widen_known<kSpread>(f.b);

@@ -138,23 +138,6 @@ __device__ __forceinline__ void store_stored(T* to, const Stored<T, N>& x) {
   *reinterpret_cast<Access<sizeof(T) * N>*>(to) = bit_cast<Access<sizeof(T) * N>>(x);
 }
 
-// For data that is touched once, which the cache then gives up first.
-template <int N, class T>
-__device__ __forceinline__ Stored<T, N> load_passing(const T* from) {
-  if constexpr (sizeof(T) * N != 16)
-    return load_stored<N>(from);
-  else
-    return bit_cast<Stored<T, N>>(__ldcs(reinterpret_cast<const uint4*>(from)));
-}
-
-template <int N, class T>
-__device__ __forceinline__ void store_passing(T* to, const Stored<T, N>& x) {
-  if constexpr (sizeof(T) * N != 16)
-    store_stored<N>(to, x);
-  else
-    __stcs(reinterpret_cast<uint4*>(to), bit_cast<uint4>(x));
-}
-
 template <int N, class T>
 __device__ __forceinline__ Pack<Wide<T>, N> load(const T* from) {
   return widen<T, N>(load_stored<N>(from));

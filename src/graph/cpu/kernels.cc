@@ -14,7 +14,6 @@ struct Lanes : cpu::Simd<Storage, kBytes> {
   using Fetched = V;
 
   static JAXGRAD_INLINE V fetch(const T* from, bool spread) { return spread ? *from - V{} : S::load(from); }
-  static JAXGRAD_INLINE V fetch_row(const T* from, bool) { return S::load(from); }
   template <class>
   static JAXGRAD_INLINE V widen(V x, bool) {
     return x;

@@ -33,11 +33,6 @@ struct Lanes {
   }
 
   template <class U>
-  static __device__ Fetched<U> fetch_row(const U* from, bool once) {
-    return once ? load_passing<N>(from) : load_stored<N>(from);
-  }
-
-  template <class U>
   static __device__ V widen(const Fetched<U>& x, bool spread) {
     const V all = cuda::widen<U, N>(x);
     return generate<N>([&](int i) { return spread ? all[0] : all[i]; });

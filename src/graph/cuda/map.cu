@@ -8,15 +8,6 @@ namespace {
 
 constexpr int kEdgesAThread = 4;
 
-// The results would otherwise push the nodes' rows out of L2.
-template <class L>
-struct Passing : L {
-  template <class U>
-  static __device__ void store(U* to, const typename L::V& x) {
-    store_passing<L::kCount>(to, narrow<U, L::kCount>(x));
-  }
-};
-
 // Threads go by (item, block of edges, output, lane). Lanes share a sum over the innermost axis.
 template <class Term, class T>
 __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<T> a, int columns, int lane_bits,
@@ -51,7 +42,7 @@ __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<
   for (int i = 0; i < kEdgesAThread; ++i) {
     const int64_t at = (item * a.edges + first + i) * (sums_lanes ? columns : columns * L::kCount) + output;
     if (!sums_lanes) {
-      if (first + i < a.edges) store_result<Passing<L>>(a, at, sums[i]);
+      if (first + i < a.edges) store_result<L>(a, at, sums[i]);
       continue;
     }
     Wide<T> total = 0;
