@@ -5,7 +5,7 @@ NATIVE := $(shell find src tools -name '*.h' -o -name '*.cc' -o -name '*.cu' -o 
 # Named after the build's settings, so that changing one builds again.
 INSTALLED := $(VENV)/installed-$(shell echo '$(JAXGRAD_CUDA) $(JAXGRAD_CUDA_ARCHITECTURES) $(JAXGRAD_SANITIZE)' | cksum | cut -d' ' -f1)
 
-.PHONY: install demo test lint format benchmark dist sanitize
+.PHONY: install demo test lint format benchmark dist sanitize tools
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/language_model.py $(ARGS)
@@ -36,6 +36,13 @@ sanitize:
 	JAXGRAD_CUDA=off JAXGRAD_SANITIZE=1 $(MAKE) VENV=.venv-sanitize install
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 	  .venv-sanitize/bin/pytest -n auto --capture=sys $(or $(ARGS),tests/rnn tests/graph tests/conv tests/test_dropout.py tests/test_handlers.py)
+
+# The CUDA programs in tools/, into build/tools.
+tools: $(BIN)/python
+	$(BIN)/pip install -q cmake nanobind jaxlib
+	$(BIN)/cmake -S . -B build/tools -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	  -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/tools --parallel $$(getconf _NPROCESSORS_ONLN) --target time_plans run_schedules
 
 install: $(INSTALLED)
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gzip
 import time
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -195,7 +196,7 @@ def sample(model: LanguageModel, first: int, count: int) -> np.ndarray:
 def read_text(path: Path) -> str:
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read()
+            text = unicodedata.normalize("NFC", file.read())
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
     if len(text) < SHORTEST_TEXT:

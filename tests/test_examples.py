@@ -1,6 +1,7 @@
 """Each example learns, in a short run."""
 
 import math
+import unicodedata
 
 import padded_sequences
 import pytest
@@ -20,9 +21,9 @@ def test_language_model(cell, tmp_path, capsys):
     assert ("Silent units" in capsys.readouterr().out) == (cell == "egru")
 
 
-def test_text_as_windows_saves_it(tmp_path):
+def test_text_as_other_systems_save_it(tmp_path):
     path = tmp_path / "text.txt"
-    path.write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    path.write_text(unicodedata.normalize("NFD", TEXT), encoding="utf-8-sig", newline="\r\n")
     assert language_model.read_text(path) == TEXT
     path.write_text(TEXT, encoding="utf-16")
     with pytest.raises(SystemExit, match="as UTF-8"):

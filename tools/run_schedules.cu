@@ -1,5 +1,5 @@
 // Runs every recurrent schedule, cell and type on buffers of exactly their size, for compute-sanitizer to watch.
-// Build it with `cmake --build <folder> --target run_schedules`. Usage: run_schedules <batch> <hidden> ...
+// Build it with `make tools`. Usage: run_schedules <batch> <hidden> ...
 #include <cstdio>
 #include <cstdlib>
 #include <memory>

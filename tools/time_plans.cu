@@ -1,5 +1,5 @@
 // Times the likeliest plans of recurrent sweeps, as CSV, to fit src/rnn/tuning.h to a GPU.
-// Build it with `cmake --build <folder> --target time_plans`. Usage: time_plans <plans each> <batch> <hidden> ...
+// Build it with `make tools`. Usage: time_plans <plans each> <batch> <hidden> ...
 #include <cstdio>
 #include <cstdlib>
 #include <map>
