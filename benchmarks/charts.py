@@ -45,7 +45,7 @@ def draw_speed(report: Any) -> None:
     axes.minorticks_off()
     axes.set_yticks(range(len(leads)), leads)
     axes.invert_yaxis()
-    axes.set_title("Speed against the best peer, forward plus backward", fontsize=11)
+    axes.set_title(f"Speed against the best peer, forward plus backward ({report['device']})", fontsize=11)
     axes.set_xlabel("Dots are workloads, and bars their geometric mean")
     figure.savefig(DOCS / "speed.png", dpi=110)
 
