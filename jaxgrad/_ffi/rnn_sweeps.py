@@ -63,7 +63,7 @@ class Sweep:
         rows = arrays[own[0]].shape[:4]
         results = self._results(arrays["weights"], rows)
         return jax.lax.platform_dependent(
-            cpu=lambda: invoke_on_cpu(self._handler, operands, results, cell=self.cell, reverse=self.reverse),
+            cpu=lambda: self._on_cpu(operands, results),
             cuda=lambda: self._on_cuda(operands, results, rows),
         )
 
@@ -88,6 +88,14 @@ class Sweep:
             return {"carried": carried, "d_input": planes(sizes.gates), "d_recurrent": d_recurrent}
         outputs = {name: planes(i < sizes.outputs) for i, name in enumerate(OUTPUTS)}
         return {"carried": carried, "saved": planes(sizes.saved * self.save), "previous": planes(self.save), **outputs}
+
+    def _on_cpu(self, operands: dict[str, Any], results: Shapes) -> Arrays:
+        if not self.backward:
+            # Unless it is first pinned as a matrix, XLA copies the projection just to add the axis of directions.
+            projected = operands["input"]
+            matrix = jax.lax.optimization_barrier(jax.lax.collapse(projected, 0, -1))
+            operands = operands | {"input": matrix.reshape(projected.shape)}
+        return invoke_on_cpu(self._handler, operands, results, cell=self.cell, reverse=self.reverse)
 
     def _on_cuda(self, operands: dict[str, Any], results: Shapes, rows: tuple[int, ...]) -> Arrays:
         groups, batch, steps, directions = rows

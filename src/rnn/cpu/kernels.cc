@@ -76,11 +76,11 @@ class BandSweep {
   }
 
   void multiply(int64_t pass) const {
-    if (band_.packed && !Cell::kSparse) return Products<T>::dense(band_);
+    if (band_.packed && !Cell::kSparse) return Products<T>::dense(band_, pass);
     int64_t rows = 0;
     for (int i = 0; i < band_.count; ++i) rows += list_active(pass, i);
     // A streamed row costs about four of the dense product's, which also reads every weight once.
-    if (band_.packed && 4 * rows > int64_t(band_.count + 4) * hidden_) return Products<T>::dense(band_);
+    if (band_.packed && 4 * rows > int64_t(band_.count + 4) * hidden_) return Products<T>::dense(band_, pass);
 
     const int width = Cell::kGates * hidden_;
     const T* weights = a_.weights + band_.layer * hidden_ * width;

@@ -38,7 +38,7 @@ Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
   const int64_t bands = lesser(shape.batch, ceil_div(rounds * workers.count(), shape.layers()));
   const int64_t largest = ceil_div(shape.batch, bands);
 
-  const bool packs = largest > 1 && shape.batch * shape.steps >= kRowsWorthPacking;
+  const bool packs = (largest > 1 || !Cell::kSparse) && shape.batch * shape.steps >= kRowsWorthPacking;
   const auto packed = allocate<T>(packs ? shape.layers() * padded * depth : 0);
   if (!packed) return failure_unless(false);
   workers.run_ranges(packs ? shape.layers() * strips : 0, depth * kColumns, [&](int64_t begin, int64_t end) {

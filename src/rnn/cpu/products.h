@@ -14,9 +14,11 @@ struct Products {
   static constexpr int kTileRows = 6;
   static constexpr int kDepthBlock = 128;  // of a strip, which then stays in L1 for all tiles
 
-  static JAXGRAD_INLINE void dense(const Band<T>& b) {
+  // Passes take the strips in alternate orders, so each starts on those that the last one left in the cache.
+  static JAXGRAD_INLINE void dense(const Band<T>& b, int64_t pass) {
     const int tiles = ceil_div(b.count, kTileRows);
-    for (int column = 0; column < b.columns; column += kColumns) {
+    for (int done = 0; done < b.padded_columns; done += kColumns) {
+      const int column = pass % 2 ? b.padded_columns - kColumns - done : done;
       for (int k = 0; k < b.depth; k += kDepthBlock) {
         for (int i = 0; i < tiles; ++i) {
           const int row = b.count * i / tiles;
