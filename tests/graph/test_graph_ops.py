@@ -23,6 +23,8 @@ PATTERNS = [
     ((3, 1), (1, 5)),
     ((2, 3, 8), (1, 3, 1)),
     ((2, 3, 8), (2, 1, 8)),
+    ((3, 21), (3, 1)),
+    ((2, 1, 7), (1, 3, 7)),
 ]
 
 
@@ -91,6 +93,7 @@ def test_one_operand(dtype, features):
         ("float64", 1, 7, 0.4),
         ("bfloat16", 5, 8, 0.4),
         ("float16", 2, 12, 0),
+        ("float32", 3, 19, 0),
     ],
 )
 def test_attention(dtype, heads, depth, rate):

@@ -10,6 +10,7 @@ struct Lanes : cpu::Simd<Storage, kBytes> {
   using T = Storage;
   using S = cpu::Simd<T, kBytes>;
   using V = typename S::V;
+  using Mask = typename S::Mask;
   template <class>
   using Fetched = V;
 
@@ -19,61 +20,115 @@ struct Lanes : cpu::Simd<Storage, kBytes> {
     return x;
   }
   static JAXGRAD_INLINE T widen_one(T x) { return x; }
+  // On a single lane, the conditional operator would be a branch, and one that no processor can predict.
+  static JAXGRAD_INLINE V where(Mask mask, V a, V b) {
+    return S::kCount > 1 ? S::where(mask, a, b) : V((mask & Mask(a)) | (~mask & Mask(b)));
+  }
   static JAXGRAD_INLINE V divide(V a, V b) {
     if constexpr (std::is_integral_v<T>) return V{quotient(a[0], b[0])};
     return a / b;
   }
 };
 
-// Calls f with the widest lanes that divide the innermost axis.
+// Calls f with the widest lanes that fit in the innermost axis.
 template <class T, class F>
 void with_lanes(const Features& features, F f) {
   if constexpr (!std::is_integral_v<T>) {
-    const int bytes = features.sizes[features.innermost] % 16 * sizeof(T);
-    if (bytes % cpu::vector_bytes(cpu::kIsa) == 0) return f(Lanes<T, cpu::vector_bytes(cpu::kIsa)>{});
-    if (bytes % 16 == 0) return f(Lanes<T, 16>{});
+    const int64_t bytes = features.sizes[features.innermost] * sizeof(T);
+    constexpr int kWidest = cpu::vector_bytes(cpu::kIsa);
+    if (kWidest > 16 && bytes >= kWidest) return f(Lanes<T, kWidest>{});
+    if (bytes >= 16) return f(Lanes<T, 16>{});
   }
   f(Lanes<T, sizeof(T)>{});
 }
 
-// Asks for the part of a neighbour's row that a later edge will read.
-template <class U>
-void warm(const Operand<U>& x, int64_t item, const Edge& e, int first, int count) {
-  if (!x.data || x.role != Role::kNeighbour || first >= x.width) return;
-  const U* row = x.data + (item * x.rows + e.neighbour) * x.width;
-  for (int i = first; i < lesser(first + count, x.width); i += 64 / sizeof(U)) {
-    __builtin_prefetch(row + i);
-    asm volatile("");  // or GCC takes the function for one without effect, and drops it
-  }
-}
+// Vectors that cover `count` features in rows of `size`. The last of a row steps back over its neighbour to fit.
+class Cover {
+ public:
+  Cover(int count, int size, int lanes)
+      : size_(size), lanes_(lanes), a_row_(ceil_div(int64_t(size), lanes)), vectors_(count / size * a_row_) {}
 
-// Takes the nodes of one item through a block of features, whose states stay in L1 while whole rows stream past.
+  int vectors() const { return vectors_; }
+  int first(int v) const { return v / a_row_ * size_ + lesser(v % a_row_ * lanes_, size_ - lanes_); }
+  int overlap(int v) const { return greater(v % a_row_ * lanes_ - (size_ - lanes_), 0); }
+
+ private:
+  int size_, lanes_, a_row_, vectors_;
+};
+
+// Asks for the rows of neighbours before their edges are reached, if there are too many to be in the cache.
+template <class U>
+class Warmer {
+ public:
+  Warmer(const Operand<U>& x, int64_t item, int first, int last) : width_(x.width) {
+    constexpr int64_t kCachedBytes = 1 << 20;
+    if (!x.data || x.role != Role::kNeighbour || last >= x.width || x.rows * x.width * sizeof(U) <= kCachedBytes)
+      return;
+    first_ = x.data + item * x.rows * x.width + first, bytes_ = (last + 1 - first) * sizeof(U);
+  }
+
+  bool wanted() const { return bytes_; }
+
+  void warm(int32_t neighbour) const {
+    if (!wanted()) return;
+    const uintptr_t from = uintptr_t(first_ + neighbour * width_);
+    for (uintptr_t line = from & -64; line < from + bytes_; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line));
+      asm volatile("");  // or GCC takes the function for one without effect, and drops it
+    }
+  }
+
+ private:
+  const U* first_ = nullptr;
+  int64_t width_, bytes_ = 0;
+};
+
+// Takes some nodes of one item through a few vectors of features, whose states stay in registers.
+// Inlined, its many variants would make one function that takes minutes to compile.
 template <class Reducer, int kVectors, class T>
-void aggregate_block(const Arguments<T>& a, int64_t item, int32_t begin, int32_t end, int first) {
-  constexpr int kCount = Reducer::Lanes::kCount, kAhead = 8;
+[[gnu::noinline]] JAXGRAD_ISA_ENTRY void aggregate_tile(const Arguments<T>& shared, const Cover& cover, int64_t item,
+                                                        int32_t begin, int32_t end, int vector) {
+  const Arguments<T> a = shared;  // which no store can then be taken to change
+  constexpr int kAhead = 16;
   constexpr int kRun = 1024;  // edges summed on their own, which keeps a hub's rounding error down
-  const int vectors = lesser(kVectors, (a.features.count - first) / kCount);
-  const Segments segments(a, item / a.batch);
-  const int64_t last = segments.end(end - 1);
+  using State = typename Reducer::State;
+  const auto each = [](auto f) {
+    JAXGRAD_UNROLL
+    for (int v = 0; v < kVectors; ++v) f(v);
+  };
+  int firsts[kVectors];  // past the last vector, it is repeated
   Reducer reducers[kVectors];
-  for (int v = 0; v < vectors; ++v) reducers[v] = Reducer(a, item, first + v * kCount);
+  each(
+      [&](int v) { reducers[v] = Reducer(a, item, firsts[v] = cover.first(lesser(vector + v, cover.vectors() - 1))); });
+
+  const Segments segments(a, item / a.batch);
+  const int64_t last_edge = segments.end(a.index.nodes - 1) - 1;
+  const int last = firsts[kVectors - 1] + Reducer::Lanes::kCount - 1;
+  const Warmer<T> warmers[] = {
+      {a.a, item, firsts[0], last}, {a.g, item, firsts[0], last}, {a.p, item, firsts[0], last}};
+  const bool warms = warmers[0].wanted() || warmers[1].wanted() || warmers[2].wanted();
 
   for (int32_t node = begin; node < end; ++node) {
-    typename Reducer::State total[kVectors], run[kVectors];
     const int64_t start = segments.begin(node), stop = segments.end(node);
-    for (int v = 0; v < vectors; ++v) total[v] = Reducer::empty(), reducers[v].visit(node);
-    for (int64_t from = start; from < stop; from += kRun) {
-      for (int v = 0; v < vectors; ++v) run[v] = Reducer::empty();
+    const auto fold = [&](State* states, int64_t from) {
+      each([&](int v) { states[v] = Reducer::empty(); });
       for (int64_t position = from; position < lesser(from + kRun, stop); ++position) {
-        const Edge e = segments.edge(node, position), later = segments.edge(node, lesser(position + kAhead, last - 1));
-        warm(a.a, item, later, first, vectors * kCount), warm(a.g, item, later, first, vectors * kCount);
-        warm(a.p, item, later, first, vectors * kCount);
-        for (int v = 0; v < vectors; ++v) reducers[v].add(run[v], reducers[v].fetch(e), e);
+        if (warms) {
+          const int32_t later = segments.edge(node, lesser(position + kAhead, last_edge)).neighbour;
+          for (const Warmer<T>& warmer : warmers) warmer.warm(later);
+        }
+        const Edge e = segments.edge(node, position);
+        each([&](int v) { reducers[v].add(states[v], reducers[v].fetch(e), e); });
       }
-      for (int v = 0; v < vectors; ++v) Reducer::merge(total[v], run[v]);
+    };
+    State total[kVectors], run[kVectors];
+    each([&](int v) { reducers[v].visit(node); });
+    fold(total, start);
+    for (int64_t from = start + kRun; from < stop; from += kRun) {
+      fold(run, from);
+      each([&](int v) { Reducer::merge(total[v], run[v]); });
     }
-    for (int v = 0; v < vectors; ++v)
-      reducers[v].finish(a, {item * a.index.nodes + node, first + v * kCount, int(stop - start)}, total[v]);
+    each([&](int v) { reducers[v].finish(a, {item * a.index.nodes + node, firsts[v], int(stop - start)}, total[v]); });
   }
 }
 
@@ -81,24 +136,27 @@ constexpr int kMapBlock = 32;
 
 // Takes a block of edges through one output feature, or a vector of them.
 template <class Term, class T>
-void map_block(const Arguments<T>& a, int64_t item, int64_t begin, int count, int output) {
+void map_block(const Arguments<T>& a, const Cover& summed, int64_t item, int64_t begin, int count, int output) {
   using L = typename Term::Lanes;
+  using V = typename L::V;
   const Features& features = a.features;
-  const bool sums_lanes = features.sums_innermost();
   const int64_t graph = item / a.batch * a.edges + begin;
-  typename L::V sums[kMapBlock];
-  for (int i = 0; i < count; ++i) sums[i] = typename L::V{};
-  for (int r = 0; r < features.summed; r += sums_lanes ? L::kCount : 1) {
-    const Term term(a, item, output * features.summed + r);
+  V sums[kMapBlock], lane;
+  for (int i = 0; i < count; ++i) sums[i] = V{};
+  for (int i = 0; i < L::kCount; ++i) lane[i] = i;
+  for (int v = 0; v < summed.vectors(); ++v) {
+    const Term term(a, item, output * features.summed + summed.first(v));
+    const auto is_new = lane >= T(summed.overlap(v));
     for (int i = 0; i < count; ++i) {
       const Edge e{a.neighbours[graph + i], a.owners[graph + i], int32_t(begin + i)};
-      if (e.own >= 0) sums[i] += term.value(term.fetch(e));
+      if (e.own >= 0) sums[i] += L::where(is_new, term.value(term.fetch(e)), V{});
     }
   }
   for (int i = 0; i < count; ++i) {
     const int64_t at = (item * a.edges + begin + i) * (features.count / features.summed) + output;
-    sums_lanes ? store_result<Lanes<T, sizeof(T)>>(a, at, typename Lanes<T, sizeof(T)>::V{L::sum(sums[i])})
-               : store_result<L>(a, at, sums[i]);
+    features.sums_innermost()
+        ? store_result<Lanes<T, sizeof(T)>>(a, at, typename Lanes<T, sizeof(T)>::V{L::sum(sums[i])})
+        : store_result<L>(a, at, sums[i]);
   }
 }
 
@@ -113,12 +171,18 @@ void by_item(int64_t begin, int64_t end, int64_t rows, F f) {
 
 template <cpu::Isa, class T>
 JAXGRAD_ISA_ENTRY void aggregate_rows(const Arguments<T>& a, int64_t begin, int64_t end) {
-  constexpr int kVectors = 32;
+  constexpr int64_t kTileEdges = 512;  // so that a row's first vectors leave its page in the TLB for the next
+  const int64_t tile = ceil_div(kTileEdges, 1 + a.edges / a.index.nodes);
   with_lanes<T>(a.features, [&]<class L>(L) {
+    const Cover cover(a.features.count, a.features.sizes[a.features.innermost], L::kCount);
     with_reducer<L>(a, [&]<class Reducer>(std::type_identity<Reducer>) {
-      by_item(begin, end, a.index.nodes, [&](int64_t item, int32_t first, int32_t stop) {
-        for (int f = 0; f < a.features.count; f += kVectors * L::kCount)
-          aggregate_block<Reducer, kVectors>(a, item, first, stop, f);
+      by_item(begin, end, a.index.nodes, [&](int64_t item, int64_t first, int64_t stop) {
+        for (; first < stop; first += tile) {
+          for (int v = 0; v < cover.vectors(); v += 4) {
+            cover.vectors() - v > 2 ? aggregate_tile<Reducer, 4>(a, cover, item, first, lesser(first + tile, stop), v)
+                                    : aggregate_tile<Reducer, 2>(a, cover, item, first, lesser(first + tile, stop), v);
+          }
+        }
       });
     });
   });
@@ -126,13 +190,18 @@ JAXGRAD_ISA_ENTRY void aggregate_rows(const Arguments<T>& a, int64_t begin, int6
 
 template <cpu::Isa, class T>
 JAXGRAD_ISA_ENTRY void map_rows(const Arguments<T>& a, int64_t begin, int64_t end) {
-  with_lanes<T>(a.features, [&]<class L>(L) {
+  const Features& features = a.features;
+  with_lanes<T>(features, [&]<class L>(L) {
+    const auto cover = [&](int count, bool in_vectors) {
+      return in_vectors ? Cover(count, features.sizes[features.innermost], L::kCount) : Cover(count, 1, 1);
+    };
+    const Cover outputs = cover(features.count / features.summed, !features.sums_innermost());
+    const Cover summed = cover(features.summed, features.sums_innermost());
     with_map_term<L>(a, [&]<class Term>(std::type_identity<Term>) {
-      const int outputs = a.features.count / a.features.summed, step = a.features.sums_innermost() ? 1 : L::kCount;
       by_item(begin, end, a.edges, [&](int64_t item, int64_t first, int64_t stop) {
         for (; first < stop; first += kMapBlock) {
-          for (int output = 0; output < outputs; output += step)
-            map_block<Term>(a, item, first, lesser<int64_t>(kMapBlock, stop - first), output);
+          for (int v = 0; v < outputs.vectors(); ++v)
+            map_block<Term>(a, summed, item, first, lesser<int64_t>(kMapBlock, stop - first), outputs.first(v));
         }
       });
     });
