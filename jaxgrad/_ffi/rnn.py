@@ -19,6 +19,7 @@ from jaxgrad.types import RNNWeights
 
 _DEAD, _CLEAR = 1, 2
 _ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
+_COSTLY_TO_COPY = 256  # the hidden size from which padding and packing the weights outweigh a step on the CPU
 
 wanted_schedule = contextvars.ContextVar("wanted_schedule", default="any")
 
@@ -66,8 +67,12 @@ class Recurrent(Operation):
     is_data = (Inputs(x=True, weights=False, states=True, thresholds=False), Constants(controls=True, spiking=False))  # type: ignore[arg-type]
 
     def prefers_reference(self, platform: str, inputs: Inputs) -> bool:
-        """A single step has nothing sequential in it, and XLA does it in fewer launches."""
-        return platform == "cuda" and inputs.x.shape[-2] == 1
+        """A single step has nothing sequential in it: XLA does it in fewer launches, and without copying weights."""
+        steps, hidden = inputs.x.shape[-2], inputs.states[0][0].shape[-1]
+        if platform == "cuda":
+            return steps == 1
+        steps_to_repay_copies = 8 if hidden % HIDDEN_MULTIPLE else 2
+        return self.cell != "egru" and hidden >= _COSTLY_TO_COPY and steps < steps_to_repay_copies
 
     @property
     def name(self) -> str:

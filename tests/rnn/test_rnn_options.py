@@ -187,6 +187,32 @@ def test_stacked_is_its_layers_with_dropout_between():
     assert_close(pull_back(op, arguments), pull_back(by_hand, arguments))
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("cell", "batch", "steps", "hidden"),
+    [("lstm", 1, 3, 330), ("gru", 2, 9, 420), ("egru", 1, 9, 420), ("tanh", 3, 9, 730)],
+)
+def test_threads_share_a_large_layer(cell, batch, steps, hidden):
+    op = functools.partial(RNN_OPS[cell], lengths=np.array([steps - 1, steps, 2][:batch]))
+    assert_matches_reference(op, rnn_arguments(cell, (batch,), steps, hidden))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("cell", "steps", "hidden", "is_kernel"),
+    [
+        ("gru", 1, 255, True),
+        ("gru", 1, 256, False),
+        ("gru", 2, 256, True),
+        ("gru", 7, 257, False),
+        ("egru", 1, 256, True),
+    ],
+)
+def test_the_default_for_a_few_steps_on_the_cpu(cell, steps, hidden, is_kernel):
+    program = jax.jit(RNN_OPS[cell]).lower(*rnn_arguments(cell, (1,), steps, hidden)).compile().as_text()
+    assert ('custom_call_target="jaxgrad' in program) == is_kernel
+
+
 def test_inference_writes_no_residuals():
     x, weights, _ = rnn_arguments("lstm", (3,), 7, 16)
     op = functools.partial(jg.lstm, weights=weights, implementation="kernel")

@@ -29,14 +29,41 @@ class BandSweep {
  public:
   BandSweep(const Arguments<T, kBackward>& a, const Band<T>& band) : a_(a), band_(band), hidden_(a.shape.hidden) {}
 
-  void run() const {
-    for (int64_t pass = 0; pass <= a_.shape.steps; ++pass) {
-      if (pass > 0) multiply(pass);
-      for (int i = 0; i < band_.count; ++i) advance(pass, i);
+  void multiply(int64_t pass, Share share) const {
+    if (is_dense()) return Products<T>::dense(band_, pass, share);
+    const int width = Cell::kGates * hidden_;
+    const T* weights = a_.weights + band_.layer * hidden_ * width;
+    for (int i = 0; i < band_.count; ++i) {
+      const int *rows = active(i) + 1, count = active(i)[0];
+      if constexpr (kBackward) {
+        const int first = share.begin(count);
+        Products<T>::dot_rows(weights, width, rows + first, share.end(count) - first, sent(i), sums(i));
+      } else {
+        Products<T>::combine_rows(weights, width, rows, count, sent(i), sums(i), share);
+      }
+    }
+  }
+
+  void advance(int64_t pass) const {
+    for (int i = 0; i < band_.count; ++i) {
+      advance(pass, i);
+      if (always_dense() || pass == a_.shape.steps) continue;
+      list_active(pass + 1, i);
+      if (kBackward) std::memset(sums(i), 0, hidden_ * sizeof(T));  // for the rows that are not listed
     }
   }
 
  private:
+  bool always_dense() const { return band_.packed && !Cell::kSparse; }
+
+  // A streamed row costs about four of the dense product's, which also reads every weight once.
+  bool is_dense() const {
+    if (always_dense()) return true;
+    int64_t rows = 0;
+    for (int i = 0; i < band_.count; ++i) rows += active(i)[0];
+    return band_.packed && 4 * rows > int64_t(band_.count + 4) * hidden_;
+  }
+
   // The row of a pass's step, or -1 if it has none.
   int64_t row(int64_t pass, int i) const {
     const int64_t step = pass - Units::kFirstStepPass;
@@ -56,7 +83,7 @@ class BandSweep {
 
   // Lists the rows of the weights that matter: forward those of units that fired, and backward those of units whose
   // gradient reaches anything.
-  int list_active(int64_t pass, int i) const {
+  void list_active(int64_t pass, int i) const {
     int *list = active(i) + 1, count = 0;
     const int64_t at = row(pass, i);
     for (int unit = 0; unit < hidden_; unit += L::kCount) {
@@ -72,26 +99,7 @@ class BandSweep {
       }
       for (int lane = 0; lane < L::kCount; ++lane) list[count] = unit + lane, count += matters[lane] != 0;
     }
-    return active(i)[0] = count;
-  }
-
-  void multiply(int64_t pass) const {
-    if (band_.packed && !Cell::kSparse) return Products<T>::dense(band_, pass);
-    int64_t rows = 0;
-    for (int i = 0; i < band_.count; ++i) rows += list_active(pass, i);
-    // A streamed row costs about four of the dense product's, which also reads every weight once.
-    if (band_.packed && 4 * rows > int64_t(band_.count + 4) * hidden_) return Products<T>::dense(band_, pass);
-
-    const int width = Cell::kGates * hidden_;
-    const T* weights = a_.weights + band_.layer * hidden_ * width;
-    for (int i = 0; i < band_.count; ++i) {
-      if constexpr (kBackward) {
-        std::memset(sums(i), 0, hidden_ * sizeof(T));
-        Products<T>::dot_rows(weights, width, active(i) + 1, active(i)[0], sent(i), sums(i));
-      } else {
-        Products<T>::combine_rows(weights, width, active(i) + 1, active(i)[0], sent(i), sums(i));
-      }
-    }
+    active(i)[0] = count;
   }
 
   const Arguments<T, kBackward> a_;
@@ -101,14 +109,21 @@ class BandSweep {
 
 }  // namespace
 
-template <Isa, class Cell, class T, bool kBackward>
-JAXGRAD_ISA_ENTRY void sweep_band(const Arguments<T, kBackward>& a, const Band<T>& band) {
-  BandSweep<Cell, T, kBackward>(a, band).run();
+template <Isa kIsa, class Cell, class T, bool kBackward>
+JAXGRAD_ISA_ENTRY void Phases<kIsa, Cell, T, kBackward>::multiply(const Arguments<T, kBackward>& a, const Band<T>& band,
+                                                                  int64_t pass, Share share) {
+  BandSweep<Cell, T, kBackward>(a, band).multiply(pass, share);
 }
 
-#define JAXGRAD_INSTANTIATE_TYPE(Cell, T)                                                     \
-  template void sweep_band<kIsa, Cell, T, false>(const Arguments<T, false>&, const Band<T>&); \
-  template void sweep_band<kIsa, Cell, T, true>(const Arguments<T, true>&, const Band<T>&);
+template <Isa kIsa, class Cell, class T, bool kBackward>
+JAXGRAD_ISA_ENTRY void Phases<kIsa, Cell, T, kBackward>::advance(const Arguments<T, kBackward>& a, const Band<T>& band,
+                                                                 int64_t pass) {
+  BandSweep<Cell, T, kBackward>(a, band).advance(pass);
+}
+
+#define JAXGRAD_INSTANTIATE_TYPE(Cell, T)       \
+  template struct Phases<kIsa, Cell, T, false>; \
+  template struct Phases<kIsa, Cell, T, true>;
 #define JAXGRAD_INSTANTIATE(Cell) JAXGRAD_INSTANTIATE_TYPE(Cell, float) JAXGRAD_INSTANTIATE_TYPE(Cell, double)
 JAXGRAD_CELLS(JAXGRAD_INSTANTIATE)
 

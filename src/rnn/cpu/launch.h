@@ -1,8 +1,10 @@
 // The CPU schedule: the batch is cut into bands, and threads take whole bands through all steps without ever meeting.
+// Only a large layer with too few sequences to go round is shared by a team, which meets at every step.
 #pragma once
 
 #include <algorithm>
 
+#include "common/cpu/pages.h"
 #include "common/cpu/parallel.h"
 #include "common/device.h"
 #include "rnn/cpu/kernels.h"
@@ -26,21 +28,54 @@ void pack_strip(const T* weights, int depth, int columns, int first, T* strip) {
   }
 }
 
+// Cuts each product into shares, and whoever finishes the last advances the cells. A share is claimed only once it can
+// start: on a busy machine, a thread that yields its core must not take work with it.
+template <class Phases, class Arguments, class T>
+void sweep_as_team(const Arguments& a, const Band<T>& band, int shares, const Workers& workers) {
+  std::atomic<int64_t> claimed{0}, multiplied{0}, advanced{0};
+  Phases::advance(a, band, 0);
+  workers.run(shares, [&](int64_t) {
+    for (int64_t next; (next = claimed) < a.shape.steps * shares;) {
+      const int64_t pass = next / shares + 1;
+      if (advanced < pass - 1) {
+        std::this_thread::yield();
+      } else if (claimed.compare_exchange_weak(next, next + 1)) {
+        Phases::multiply(a, band, pass, {int(next % shares), shares});
+        if (++multiplied == pass * shares) Phases::advance(a, band, pass), advanced = pass;
+      }
+    }
+  });
+}
+
+template <class Phases, class Arguments, class T>
+void sweep_alone(const Arguments& a, const Band<T>& band) {
+  Phases::advance(a, band, 0);
+  for (int64_t pass = 1; pass <= a.shape.steps; ++pass)
+    Phases::multiply(a, band, pass, {0, 1}), Phases::advance(a, band, pass);
+}
+
 template <Isa kIsa, class Cell, class T, bool kBackward>
 Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
   constexpr int kColumns = kStrip<kIsa, T>, kLargestBand = 96, kRowsWorthPacking = 8;
+  constexpr int kLeastShareBytes = 1 << 19, kLargestTeamBatch = 4;
   using Sizes = SweepSizes<Cell, kBackward>;
+  using Steps = Phases<kIsa, Cell, T, kBackward>;
   const Shape& shape = a.shape;
   const int depth = Sizes::kSent * shape.hidden, columns = Sizes::kSums * shape.hidden;
   const int strips = ceil_div(columns, kColumns), padded = strips * kColumns;
 
-  const int64_t rounds = ceil_div(shape.layers() * shape.batch, workers.count() * kLargestBand);
-  const int64_t bands = lesser(shape.batch, ceil_div(rounds * workers.count(), shape.layers()));
+  const int64_t sequences = shape.layers() * shape.batch,
+                shares = int64_t(depth) * columns * sizeof(T) / kLeastShareBytes;
+  const int64_t largest_team = lesser(shares, workers.count() / shape.layers());
+  const int team = shape.batch <= kLargestTeamBatch && shape.batch <= largest_team ? largest_team : 1;
+  const int64_t rounds = ceil_div(sequences, workers.count() * kLargestBand);
+  const int64_t bands = team > 1 ? 1 : lesser(shape.batch, ceil_div(rounds * workers.count(), shape.layers()));
   const int64_t largest = ceil_div(shape.batch, bands);
 
   const bool packs = (largest > 1 || !Cell::kSparse) && shape.batch * shape.steps >= kRowsWorthPacking;
   const auto packed = allocate<T>(packs ? shape.layers() * padded * depth : 0);
   if (!packed) return failure_unless(false);
+  if (packs) prefer_huge_pages(packed.get(), shape.layers() * padded * depth * sizeof(T));
   workers.run_ranges(packs ? shape.layers() * strips : 0, depth * kColumns, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       pack_strip<kColumns, kBackward>(a.weights + i / strips * depth * columns, depth, columns, i % strips * kColumns,
@@ -55,8 +90,8 @@ Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
     const auto active = allocate<int>(count * (shape.hidden + 1));
     if (!sent || !sums || !active) throw std::bad_alloc();
     const T* weights = packs ? &packed[layer * padded * depth] : nullptr;
-    sweep_band<kIsa, Cell, T, kBackward>(
-        a, {layer, first, count, depth, columns, padded, weights, sent.get(), sums.get(), active.get()});
+    const Band<T> band{layer, first, count, depth, columns, padded, weights, sent.get(), sums.get(), active.get()};
+    team > 1 ? sweep_as_team<Steps>(a, band, team, workers) : sweep_alone<Steps>(a, band);
   }));
 }
 

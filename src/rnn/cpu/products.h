@@ -15,10 +15,11 @@ struct Products {
   static constexpr int kDepthBlock = 128;  // of a strip, which then stays in L1 for all tiles
 
   // Passes take the strips in alternate orders, so each starts on those that the last one left in the cache.
-  static JAXGRAD_INLINE void dense(const Band<T>& b, int64_t pass) {
-    const int tiles = ceil_div(b.count, kTileRows);
-    for (int done = 0; done < b.padded_columns; done += kColumns) {
-      const int column = pass % 2 ? b.padded_columns - kColumns - done : done;
+  static JAXGRAD_INLINE void dense(const Band<T>& b, int64_t pass, Share share) {
+    const int tiles = ceil_div(b.count, kTileRows), strips = b.padded_columns / kColumns;
+    const int begin = share.begin(strips), end = share.end(strips);
+    for (int strip = begin; strip < end; ++strip) {
+      const int column = (pass % 2 ? begin + end - 1 - strip : strip) * kColumns;
       for (int k = 0; k < b.depth; k += kDepthBlock) {
         for (int i = 0; i < tiles; ++i) {
           const int row = b.count * i / tiles;
@@ -30,14 +31,16 @@ struct Products {
 
   // sums = Σ sent[row] · weights[row], over the listed rows.
   static JAXGRAD_INLINE void combine_rows(const T* weights, int width, const int* rows, int count, const T* sent,
-                                          T* sums) {
-    std::memset(sums, 0, width * sizeof(T));
+                                          T* sums, Share share) {
+    const int begin = share.begin(width / kHiddenMultiple) * kHiddenMultiple,
+              end = share.end(width / kHiddenMultiple) * kHiddenMultiple;
+    std::memset(sums + begin, 0, (end - begin) * sizeof(T));
     in_groups(count, [&]<int kRows>(int first) {
       const T* from[kRows];
       T scale[kRows];
       for (int r = 0; r < kRows; ++r)
         from[r] = weights + int64_t(rows[first + r]) * width, scale[r] = sent[rows[first + r]];
-      for (int i = 0; i < width; i += S::kCount) {
+      for (int i = begin; i < end; i += S::kCount) {
         V sum = S::load(sums + i);
         JAXGRAD_UNROLL
         for (int r = 0; r < kRows; ++r) sum += scale[r] * S::load(from[r] + i);
