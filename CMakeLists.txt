@@ -69,6 +69,8 @@ set(CMAKE_CUDA_FLAGS_INIT "-L${cuda_libraries}")
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+# The module was declared before there was a default to inherit.
+set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
 function(add_cuda_kernels name)
   add_library(${name} OBJECT ${ARGN})
