@@ -63,7 +63,9 @@ template <class Kernels, class T>
 Failure run_phases(const Arguments<T>& a, bool backward, const cpu::Workers& workers) {
   const auto on_filters = [&](bool gradient) {
     return workers.run_ranges(count_filter_rows(a, gradient), 16 * a.taps, [&](int64_t begin, int64_t end) {
-      Kernels::process_filters(a, gradient, begin, end, std::vector<T>(2 * a.taps).data());
+      const auto work = cpu::allocate<T>(2 * int64_t(a.taps) * cpu::vector_bytes(cpu::Isa::kAvx512) / sizeof(T));
+      if (!work) throw std::bad_alloc();
+      Kernels::process_filters(a, gradient, begin, end, work.get());
     });
   };
   const auto on_rows = [&](auto phase, int64_t rows, int64_t steps_a_row) {

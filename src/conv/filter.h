@@ -28,10 +28,9 @@ struct AllTaps {
   }
 };
 
-template <class T, class Taps>
+// `Real` may hold a tap of several filters, if they cover the same taps and drop none.
+template <class T, class Taps, class Real = Wide<T>>
 class Filter {
-  using Real = Wide<T>;
-
  public:
   // A lightweight filter is the same at every step, and is never renormalised. A filter that is not live has no taps.
   JAXGRAD_INLINE Filter(const Arguments<T>& a, Taps taps, int64_t item, int64_t step, int head, bool live)

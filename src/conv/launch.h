@@ -7,7 +7,7 @@
 
 namespace jaxgrad::conv {
 
-// The phases of the direct schedule on the CPU, each over a range of its rows. `work` holds two filters.
+// The phases of the direct schedule on the CPU, each over a range of its rows. `work` holds two filters of vectors.
 template <cpu::Isa kIsa, class T>
 struct CpuKernels {
   static void process_filters(const Arguments<T>& a, bool gradient, int64_t begin, int64_t end, T* work);

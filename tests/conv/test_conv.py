@@ -168,6 +168,16 @@ def test_nan_stays_inside_its_window(dtype, heads):
     assert np.argwhere(jnp.isnan(d_x)).tolist() == [[128, 20], [129, 20], [130, 20]]
 
 
+@pytest.mark.parametrize("depth", [1, 3, 5, 19])
+def test_a_head_leaves_its_neighbours_alone(depth):
+    """The CPU's vectors run past such heads, and this many rows are shared among its threads."""
+    x, weights = arguments("dynamic", (3,), 2000, 3, depth, 9)
+    x[..., depth : 2 * depth], weights[..., 1, :] = np.nan, np.nan
+    op = functools.partial(jg.dynamic_conv, padding="same", lengths=np.array([700, 0, 2000]))
+    y, gradients = assert_matches_reference(op, (x, weights), "float32", x)
+    assert_finite([array.reshape(3, 2000, 3, -1)[:, :, ::2] for array in (y, *gradients)])
+
+
 @both
 def test_the_mask_is_dropouts_own(kind):
     op, key = functools.partial(OPS[kind], implementation="kernel"), jax.random.key(7)

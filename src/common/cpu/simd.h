@@ -29,6 +29,12 @@ struct Simd {
   static JAXGRAD_INLINE void store(T* to, V x) { std::memcpy(to, &x, kBytes); }
 
   static JAXGRAD_INLINE V where(Mask mask, V a, V b) { return mask ? a : b; }
+  static JAXGRAD_INLINE Mask first(int count) {
+    V lanes;
+    JAXGRAD_UNROLL
+    for (int i = 0; i < kCount; ++i) lanes[i] = i;
+    return lanes < T(count);
+  }
   static JAXGRAD_INLINE Mask sign_bit(V x) { return Mask(x) < 0; }
   static JAXGRAD_INLINE V abs(V x) { return V(Mask(x) & ~Mask(-V{})); }
 
