@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import activity, convolution, graph, harness, recurrent, recurrent_uses, sweep
+from benchmarks import activity, convolution, graph, harness, recurrent, recurrent_uses, scaling, sweep
 
 SUITES = {
     "recurrent": recurrent.cases,
@@ -25,6 +25,7 @@ SUITES = {
     "graph-building": graph.building_cases,
     "convolution": convolution.cases,
     "dropout": convolution.dropout_cases,
+    "scaling": scaling.cases,
     "recurrent-sweep": sweep.recurrent_cases,
     "convolution-sweep": sweep.convolution_cases,
     "graph-sweep": sweep.graph_cases,

@@ -19,6 +19,7 @@ GPU_WORKLOADS = {
     "k31-long": (4, 8192, 1024, 16, 31),
 }
 CPU_WORKLOADS = {"k7": (8, 512, 512, 8, 7), "k31": (8, 512, 512, 8, 31)}
+WORKLOADS = GPU_WORKLOADS if ON_GPU else CPU_WORKLOADS
 DEPTHWISE = (16, 4096, 1024, 1024, 4)
 
 
@@ -52,7 +53,7 @@ def case(kind: str, name: str, shape: tuple[int, ...], dtype: str) -> Case:
 def cases() -> Iterator[Case]:
     for kind in ("dynamic", "lightweight"):
         for dtype in ("bfloat16", "float32") if ON_GPU else ("float32",):
-            for name, shape in (GPU_WORKLOADS if ON_GPU else CPU_WORKLOADS).items():
+            for name, shape in WORKLOADS.items():
                 yield case(kind, name, shape, dtype)
         if ON_GPU:
             yield case(kind, "depthwise k4", DEPTHWISE, "bfloat16")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,11 +17,41 @@ from benchmarks import profile
 
 ON_GPU = jax.default_backend() == "gpu"
 MIB = 2**20
+RUNS = 7
 BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
 # For what is never timed.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # Of ‖got − want‖ / ‖want‖ in any one array, against the reference in true float32.
 TOLERANCE = {"bfloat16": 3e-2, "float32": 4e-3 if ON_GPU else 1e-4}
+
+
+@dataclasses.dataclass
+class Timer:
+    step: Callable[[], Any]
+    wait: Callable[[Any], Any] = jax.block_until_ready
+
+    def run(self, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = self.step()
+        self.wait(result)
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    def warm_runs(self) -> Iterator[float]:
+        """Each is of enough calls back to back to last 15 ms. A step of over a second is timed once."""
+        self.run(1)
+        estimate = self.run(1)
+        calls = min(100, 1 + int(15 / estimate))
+        while True:
+            if calls > 1:
+                self.run(1)  # another program has had the caches
+            yield estimate if estimate > 1000 else self.run(calls)
+
+
+def milliseconds(*timers: Timer) -> list[float]:
+    """The median run of each. They take turns, so that the machine's slow spells fall on all alike."""
+    rounds = itertools.islice(zip(*(timer.warm_runs() for timer in timers), strict=True), RUNS)
+    return np.median(list(rounds), axis=0).tolist()
 
 
 @dataclasses.dataclass
@@ -33,32 +64,12 @@ class Case:
     ours: Callable[..., Any]
     reference: Callable[..., Any] | None
     peers: dict[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    # Peers from other frameworks: each builds a step from the type, and returns it with its way to wait.
-    foreign: dict[str, Callable[[str], tuple[Callable[[], Any], Callable[[Any], Any]]]] = dataclasses.field(
-        default_factory=dict
-    )
+    foreign: dict[str, Callable[[str], Timer]] = dataclasses.field(default_factory=dict)  # other frameworks, by type
     constants: tuple[Any, ...] = ()  # passed first, and not differentiated
     peer_dtypes: tuple[str, ...] | None = None
     floor_bytes: int | None = None
     backward: bool = True
     tolerance: float | None = None
-
-
-def milliseconds(step: Callable[[], Any], wait: Callable[[Any], Any] = jax.block_until_ready) -> float:
-    """The median of five warm runs, each of enough calls back to back to last 15 ms."""
-
-    def run(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = step()
-        wait(result)
-        return (time.perf_counter() - start) * 1e3 / calls
-
-    run(1)
-    estimate = run(1)
-    if estimate > 1000:
-        return estimate
-    return statistics.median(run(min(100, 1 + int(15 / estimate))) for _ in range(5))
 
 
 def normal(seed: int, shape: Sequence[int], dtype: str, scale: float = 1.0) -> jax.Array:
@@ -156,21 +167,20 @@ def measure(compiled: Compiled) -> dict[str, Any]:
         row["error"] = float(compiled.exact.distance(got, want))
         del got, want
         row["wrong"] = not row["error"] <= (case.tolerance or TOLERANCE[case.dtype])
-    row |= {"ms": milliseconds(step), "mib": compiled.ours.temporary_mib}
-    del step
     if case.floor_bytes and ON_GPU:
         row["floor"] = case.floor_bytes / BYTES_A_MILLISECOND
 
     def keep_least(table: str, name: str, value: float) -> None:
         row[table][name] = min(value, row[table].get(name, np.inf))
 
+    peers = [(name, Timer(compiled.step(peer))) for name, peer in compiled.peers]
+    peers += [(name, build(dtype)) for name, build in case.foreign.items() for dtype in _peer_dtypes(case)]
+    ours, *theirs = milliseconds(Timer(step), *(timer for _, timer in peers))
+    for (name, _), ms in zip(peers, theirs, strict=True):
+        keep_least("peers", name, ms)
     for name, peer in compiled.peers:
-        keep_least("peers", name, milliseconds(compiled.step(peer)))
         keep_least("peer_mib", name, peer.temporary_mib)
-    for name, build in case.foreign.items():
-        for dtype in _peer_dtypes(case):
-            keep_least("peers", name, milliseconds(*build(dtype)))
-    return row
+    return row | {"ms": ours, "mib": compiled.ours.temporary_mib}
 
 
 def add_profiles(compiled: Sequence[Compiled], rows: Sequence[dict[str, Any]]) -> None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks.harness import ON_GPU, milliseconds
+from benchmarks.harness import ON_GPU, Timer, milliseconds
 from examples import language_model as example
 
 VOCABULARY = 65
@@ -49,7 +49,7 @@ def measure(on_flax: bool) -> tuple[float, float]:
         carry, loss = compiled(carry, tokens, 0)
         return loss
 
-    return seconds, milliseconds(step) / example.STEPS_A_CALL
+    return seconds, milliseconds(Timer(step))[0] / example.STEPS_A_CALL
 
 
 if __name__ == "__main__":

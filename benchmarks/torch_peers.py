@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.harness import ON_GPU
+from benchmarks.harness import ON_GPU, Timer
 
 DEVICE = "cuda" if ON_GPU else "cpu"
-Step = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
@@ -36,15 +35,15 @@ def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: (graph.replay(), kept, step)
 
 
-def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, **options: Any) -> Step:
+def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, **options: Any) -> Timer:
     kind = {"device": DEVICE, "dtype": getattr(torch, dtype)}
     layer = getattr(torch.nn, cell.upper())(hidden, hidden, **options, **kind)
     x = torch.randn(steps, batch, hidden, requires_grad=True, **kind)
     d_y = torch.randn(steps, batch, hidden * (1 + layer.bidirectional), **kind)
-    return _replayed(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)), _wait
+    return Timer(_replayed(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)), _wait)
 
 
-def sparse_sum(indexes: Any, features: int, dtype: str) -> Step:
+def sparse_sum(indexes: Any, features: int, dtype: str) -> Timer:
     """`indexes`: (offsets, neighbours) by receiver and by sender, so the transpose is built beforehand."""
     kind = {"device": DEVICE, "dtype": getattr(torch, dtype)}
 
@@ -59,4 +58,4 @@ def sparse_sum(indexes: Any, features: int, dtype: str) -> Step:
 
     ahead, back = (matrix(*index) for index in indexes)
     x, d_y = (torch.randn(ahead.shape[0], features, **kind) for _ in range(2))
-    return lambda: (ahead @ x, back @ d_y), _wait
+    return Timer(lambda: (ahead @ x, back @ d_y), _wait)

@@ -1,0 +1,79 @@
+"""A program for each GPU schedule. As a script it runs those whose names match, for compute-sanitizer to watch."""
+
+import functools
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from helpers import RNN_OPS, normal, rnn_arguments
+
+import jaxgrad as jg
+from jaxgrad._ffi.rnn import force_schedule
+
+
+def recurrent(cell, schedule, batch, hidden, dtype):
+    def f(*arguments):
+        with force_schedule(schedule):
+            return RNN_OPS[cell](*arguments, lengths=np.arange(batch) % 20)
+
+    return lambda: (f, rnn_arguments(cell, (batch,), 16, hidden, dtype))
+
+
+def shaped(op, *shapes, dtype="float32"):
+    return lambda: (op, [normal(np.random.default_rng(0), *shape, dtype=dtype) for shape in shapes])
+
+
+def on_graph(op, /, *shapes, **options):
+    def make():
+        ends = (np.random.default_rng(0).random((2, 20_000)) ** 3 * 500).astype(int)
+        return shaped(functools.partial(op, jg.Graph.from_edges(*ends, 500), **options), *shapes)()
+
+    return make
+
+
+KEYED = {"dropout_rate": 0.2, "key": np.zeros(2, np.uint32)}
+PROGRAMS = {
+    "lstm cluster": recurrent("lstm", "cluster", 40, 250, "bfloat16"),
+    "lstm grid": recurrent("lstm", "grid", 40, 1000, "bfloat16"),
+    "gru grid": recurrent("gru", "grid", 9, 300, "float32"),
+    "egru": recurrent("egru", "any", 300, 100, "float16"),
+    "rnn stepwise": recurrent("tanh", "stepwise", 5, 50, "float32"),
+    "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
+    "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
+    "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
+    "send_e_recv": on_graph(jg.send_e_recv, (20_000, 3), reduce="mean"),
+    "edge_softmax": on_graph(jg.edge_softmax, (20_000, 4)),
+    "graph_attention": on_graph(jg.graph_attention, (500, 4, 8), (500, 4), (500, 4), **KEYED),
+    "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
+    "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 96), (3, 300, 3, 7)),
+    "sliding lightweight conv": shaped(jg.lightweight_conv, (3, 300, 136), (17, 3), dtype="bfloat16"),
+    "direct conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 2, 7)),
+    "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
+    "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),
+}
+
+
+@functools.cache
+def compiled(name):
+    """A call that gives a checksum of the bits of every output and gradient."""
+    f, arguments = PROGRAMS[name]()
+
+    @jax.jit
+    def checksum(*arguments):
+        outputs, pullback = jax.vjp(f, *arguments)
+        leaves = jax.tree.leaves((outputs, pullback(jax.tree.map(jnp.cos, outputs))))
+        words = jnp.concatenate([x.ravel().astype("float32").view("uint32") for x in leaves])
+        return (words * (2 * jnp.arange(len(words), dtype="uint32") + 1)).sum()
+
+    return functools.partial(checksum, *jax.device_put(arguments))
+
+
+def checksums(name, runs):
+    return {int(x) for x in jax.device_get([compiled(name)() for _ in range(runs)])}
+
+
+if __name__ == "__main__":
+    for name in filter(re.compile(sys.argv[1]).search, PROGRAMS):
+        print(name, *checksums(name, 1), flush=True)
