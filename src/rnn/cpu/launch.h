@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "common/cpu/pages.h"
 #include "common/cpu/parallel.h"
@@ -28,20 +29,32 @@ void pack_strip(const T* weights, int depth, int columns, int first, T* strip) {
   }
 }
 
-// Cuts each product into shares, and whoever finishes the last advances the cells. A share is claimed only once it can
-// start: on a busy machine, a thread that yields its core must not take work with it.
+struct alignas(64) Counter : std::atomic<int64_t> {
+  using std::atomic<int64_t>::operator=;
+};
+
+// Cuts each product into shares, and whoever finishes the last advances the cells. A thread takes its own share first,
+// whose weights are in its cache. A share is claimed only once it can start: on a busy machine, a thread that yields
+// its core must not take work with it.
 template <class Phases, class Arguments, class T>
 void sweep_as_team(const Arguments& a, const Band<T>& band, int shares, const Workers& workers) {
-  std::atomic<int64_t> claimed{0}, multiplied{0}, advanced{0};
+  constexpr int kPollsAYield = 8192;  // a few microseconds
+  std::vector<Counter> claimed(shares);
+  Counter multiplied{}, advanced{};
   Phases::advance(a, band, 0);
-  workers.run(shares, [&](int64_t) {
-    for (int64_t next; (next = claimed) < a.shape.steps * shares;) {
-      const int64_t pass = next / shares + 1;
-      if (advanced < pass - 1) {
-        std::this_thread::yield();
-      } else if (claimed.compare_exchange_weak(next, next + 1)) {
-        Phases::multiply(a, band, pass, {int(next % shares), shares});
-        if (++multiplied == pass * shares) Phases::advance(a, band, pass), advanced = pass;
+  workers.run(shares, [&](int64_t own) {
+    for (int64_t pass; (pass = advanced + 1) <= a.shape.steps;) {
+      for (int i = 0; i < shares; ++i) {
+        const int share = (own + i) % shares;
+        int64_t last = pass - 1;
+        if (claimed[share] != last || !claimed[share].compare_exchange_strong(last, pass)) continue;
+        Phases::multiply(a, band, pass, {share, shares});
+        if (++multiplied < pass * shares) continue;
+        Phases::advance(a, band, pass), advanced = pass;
+        break;
+      }
+      for (int poll = 1; advanced < pass; ++poll) {
+        if (poll % kPollsAYield == 0) std::this_thread::yield();
       }
     }
   });
