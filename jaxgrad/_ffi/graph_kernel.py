@@ -112,8 +112,7 @@ class GraphCall:
         operands |= {name: x.reshape(*x.shape[:3], math.prod(shapes[name])) for name, x in rows.items()}
         operands |= local_noise(arrays, feature0=1)
 
-        # Chunks of a few mean degrees keep the hubs' scratch under the size of the result.
-        chunk_bits = min(max((4 * edges // max(count, 1)).bit_length(), 7), 11)
+        chunk_bits = _chunk_bits(edges, count, math.prod(items) * math.prod(features))
         state_size = _STATE_SIZES.get(self.kind, _STATE_SIZES.get(self.reduce, 1)) * wide(first.dtype).itemsize
         scratch = math.prod(items) * -(-edges >> chunk_bits) * math.prod(features) * state_size
         numbers = self._layout(shapes, features) | {
@@ -139,3 +138,12 @@ class GraphCall:
 
         hubs = {} if self.to == "edge" else {"scratch": jax.ShapeDtypeStruct((scratch,), jnp.uint8)}
         return jax.lax.platform_dependent(cpu=lambda: run(invoke_on_cpu), cuda=lambda: run(invoke, **hubs))
+
+
+def _chunk_bits(edges: int, nodes: int, features: int) -> int:
+    """Where a GPU cuts a hub's edges: at multiples of 2 to this power."""
+    # At a few mean degrees, the hubs' scratch stays under the size of the result.
+    longest = min(max((4 * edges // max(nodes, 1)).bit_length(), 7), 11)
+    # A small graph needs more chunks to fill the GPU, but a hub merges its own one after another.
+    filling, mergeable = (edges * features).bit_length() - 22, edges.bit_length() // 2 - 3
+    return min(longest, max(filling, mergeable, 6))

@@ -98,20 +98,35 @@ int choose_lane_bits(const Arguments<T>& a, int vectors, int vector_bytes) {
   return whole;
 }
 
+// A thread waits for one turn of edges after another, so the longest run sets the time of a graph that cannot fill the
+// GPU. There the idle threads become further ways, for which slices narrow as far as a sector.
+void widen_teams(Teams& teams, int64_t count, int turns_a_chunk, int vector_bytes) {
+  constexpr int64_t kResidentThreads = 1 << 17, kSectorBytes = 32;
+  while (2 << teams.way_bits <= turns_a_chunk && count * teams.vectors << teams.way_bits < kResidentThreads) {
+    if (teams.lane_bits + teams.way_bits == 5) {
+      if (vector_bytes << teams.lane_bits <= kSectorBytes || teams.lane_bits == 0) return;
+      --teams.lane_bits;
+    }
+    ++teams.way_bits;
+  }
+}
+
 template <class Reducer, class T>
 Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+  constexpr int kAtOnce = kEdgesAtOnce<Reducer>, kVectorBytes = Reducer::Lanes::kCount * sizeof(T);
   const int chunk = 1 << hubs.chunk_bits;
   Teams teams{.vectors = a.features.count / Reducer::Lanes::kCount,
               .cuts = a.edges > chunk ? ceil_div(a.edges, chunk) : 0};
-  teams.lane_bits = choose_lane_bits(a, teams.vectors, Reducer::Lanes::kCount * sizeof(T));
-  teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
   if (a.items() * teams.cuts * teams.vectors * int64_t(sizeof(typename Reducer::State)) > hubs.bytes)
     return "too little scratch";
 
   for (const bool on_cuts : {true, false}) {
     const int64_t count = on_cuts ? teams.cuts : a.index.nodes,
                   edges_a_team = on_cuts ? chunk : a.edges / a.index.nodes;
-    teams.way_bits = bits_for(edges_a_team / (4 * kEdgesAtOnce<Reducer>), 5 - teams.lane_bits);
+    teams.lane_bits = choose_lane_bits(a, teams.vectors, kVectorBytes);
+    teams.way_bits = bits_for(edges_a_team / (4 * kAtOnce), 5 - teams.lane_bits);
+    widen_teams(teams, a.items() * count, chunk / kAtOnce, kVectorBytes);
+    teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
     teams.blocks = ceil_div(count << (teams.lane_bits + teams.way_bits), kBlock);
     JAXGRAD_TRY(launch(aggregate<Reducer, T>, {a.items() * teams.slices * teams.blocks, kBlock}, stream, a, teams, hubs,
                        on_cuts));
