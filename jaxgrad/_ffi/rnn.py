@@ -19,6 +19,7 @@ from jaxgrad.types import RNNWeights
 
 _DEAD, _CLEAR = 1, 2
 _ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
+_CUBLAS_WORKSPACE = 32 << 20
 _COSTLY_TO_COPY = 256  # the hidden size from which padding and packing the weights outweigh a step on the CPU
 
 wanted_schedule = contextvars.ContextVar("wanted_schedule", default="any")
@@ -125,16 +126,31 @@ class Recurrent(Operation):
 
         d_input = results["d_input"].reshape(*rows[:-1], packed.kernel.shape[1])
         d_initial, d_parameters = jnp.split(results["carried"], [CELLS[self.cell].states], axis=-2)
+        x = without_padding(packed.x, constants.controls.lengths)
+        d_recurrent = results.get("d_recurrent", results["d_input"])
         gradients = _Packed(
             x=d_input @ packed.kernel.T,
-            kernel=jnp.einsum("...i,...k->ik", without_padding(packed.x, constants.controls.lengths), d_input),
-            weights=jnp.einsum(
-                "...dh,...dk->dhk", residuals["previous"], results.get("d_recurrent", results["d_input"])
-            ),
+            kernel=self._weight_gradient("...h,...k->", x, d_input),
+            weights=self._weight_gradient("...dh,...dk->d", residuals["previous"], d_recurrent),
             parameters=d_parameters.sum(range(len(rows) - 2)),
             initial=d_initial,
         )
         return unpack(gradients)[0]
+
+    def _weight_gradient(self, product: str, rows: jax.Array, d_gates: jax.Array) -> jax.Array:
+        """`product` lacks the result's last two axes, "hk"."""
+
+        def plain() -> jax.Array:
+            return jnp.einsum(f"{product}hk", rows, d_gates)
+
+        def transposed() -> jax.Array:
+            return jax.lax.optimization_barrier(jnp.einsum(f"{product}kh", rows, d_gates)).mT
+
+        # Beside two sets of gate gradients, cuBLAS's workspace would take a small layer past `lax.scan`'s memory.
+        # For the transposed product, XLA's tuner has been seen to pick a kernel that needs none, and is as fast.
+        size = (d_gates.size + rows.shape[-1] * d_gates.shape[-1]) * d_gates.dtype.itemsize
+        is_tight = CELLS[self.cell].split_gradient and size < _CUBLAS_WORKSPACE // 2
+        return jax.lax.platform_dependent(cuda=transposed, default=plain) if is_tight else plain()
 
     def _pack(self, inputs: Inputs) -> _Packed:
         gates, hidden, features = CELLS[self.cell].gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
