@@ -78,7 +78,8 @@ void define_conv_plans(nb::module_& m) {
       .value("direct", Schedule::kDirect)
       .value("sliding", Schedule::kSliding)
       .value("narrow", Schedule::kNarrow)
-      .value("banded", Schedule::kBanded);
+      .value("banded", Schedule::kBanded)
+      .value("tiled", Schedule::kTiled);
   m.def("conv_schedule", choose_schedule);
 }
 

@@ -109,6 +109,7 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
       if (schedule == Schedule::kNarrow) return launch_narrow(a, options.backward, stream);
       if constexpr (sizeof(T) <= 4) {
         if (schedule == Schedule::kSliding) return launch_sliding(a, options.backward, stream);
+        if (schedule == Schedule::kTiled) return launch_tiled(a, options.backward, stream);
       }
       if constexpr (sizeof(T) == 2) {
         if (schedule == Schedule::kBanded) return launch_banded(a, options.backward, stream);

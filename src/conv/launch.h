@@ -23,6 +23,9 @@ template <class T>
 Failure launch_banded(const Arguments<T>& a, bool backward, Stream stream);
 
 template <class T>
+Failure launch_tiled(const Arguments<T>& a, bool backward, Stream stream);
+
+template <class T>
 Failure launch_narrow(const Arguments<T>& a, bool backward, Stream stream);
 
 template <class T>

@@ -5,10 +5,11 @@
 
 namespace jaxgrad::conv {
 
-enum class Schedule { kDirect, kSliding, kNarrow, kBanded };
+enum class Schedule { kDirect, kSliding, kNarrow, kBanded, kTiled };
 
-inline constexpr int kMostShortTaps = 8, kMostBandedTaps = 33;
-inline constexpr int kMostShortChannels = 1 << 24;  // so that a row of weights has under 2³¹ bytes
+inline constexpr int kMostShortTaps = 8, kMostBandedTaps = 33, kMostTiledTaps = 64;
+inline constexpr int kMostTiledDepth = 256;    // a tile has whole heads, so wider ones leave too few blocks
+inline constexpr int kMostChannels = 1 << 24;  // for the schedules that keep a row's bytes in 32 bits
 // The longest filter that the direct schedule keeps in registers, and how many warps work on longer ones.
 inline constexpr int kMostHeldTaps = 256, kLongFilterWarps = 1024;
 
@@ -22,7 +23,7 @@ constexpr int sliding_width(bool dynamic, int element_bytes, int window) {
 
 constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, int depth, int taps) {
   const bool bands = element_bytes == 2 && taps <= kMostBandedTaps && depth % 16 == 0;
-  if (taps <= kMostShortTaps && heads * depth <= kMostShortChannels) {
+  if (taps <= kMostShortTaps && heads * depth <= kMostChannels) {
     if (dynamic && depth == 1) return Schedule::kNarrow;
     const int window = window_rows(taps), width = sliding_width(dynamic, element_bytes, window);
     // A warp holds whole heads. A dynamic head needs a lane for each tap's gradient.
@@ -30,7 +31,10 @@ constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, i
                       (dynamic ? depth >= window * width : heads * depth % width == 0);
     if (fits && !(bands && window > 4)) return Schedule::kSliding;
   }
-  return bands ? Schedule::kBanded : Schedule::kDirect;
+  if (bands) return Schedule::kBanded;
+  const bool tiles = element_bytes <= 4 && taps <= kMostTiledTaps && depth > 0 && depth <= kMostTiledDepth &&
+                     heads * depth <= kMostChannels;
+  return tiles ? Schedule::kTiled : Schedule::kDirect;
 }
 
 }  // namespace jaxgrad::conv

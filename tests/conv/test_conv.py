@@ -108,21 +108,31 @@ def test_random_options(kind, seed):
     assert_random_options_match(kind, seed, FLOATS[seed % 4], int(rng.integers(1, 4)), depth, int(rng.integers(1, 20)))
 
 
-# (type, heads, depth, taps): every window and width, with whole and ragged warps.
-SLIDING = {
-    "dynamic": [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 2, 256, 1), ("float32", 11, 16, 2),
-                ("float32", 3, 32, 7), ("float32", 2, 128, 8)],
-    "lightweight": [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 6, 2, 7), ("float32", 3, 128, 8),
-                    ("float32", 33, 4, 1), ("float32", 1, 16, 5)],
+# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps. Tiled: one head a block and
+# several, one slab and several. Direct: with vectors and without.
+SIZES = {
+    ("sliding", "dynamic"): [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 2, 256, 1),
+                             ("float32", 11, 16, 2), ("float32", 3, 32, 7), ("float32", 2, 128, 8)],
+    ("sliding", "lightweight"): [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 6, 2, 7),
+                                 ("float32", 3, 128, 8), ("float32", 33, 4, 1), ("float32", 1, 16, 5)],
+    ("tiled", None): [("bfloat16", 131, 3, 10), ("float32", 301, 1, 9), ("float16", 2, 101, 5),
+                      ("float32", 1, 256, 12)],
+    ("direct", None): [("bfloat16", 2, 260, 5), ("float32", 1, 257, 9)],
 }  # fmt: skip
 
 
-@both
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(18))
-def test_the_sliding_schedule(kind, seed):
-    dtype, *sizes = SLIDING[kind][seed // 3]
-    assert native.conv_schedule(kind == "dynamic", jnp.dtype(dtype).itemsize, *sizes).name == "sliding"
+@pytest.mark.parametrize(
+    ("schedule", "kind", "dtype", "sizes", "seed"),
+    [
+        (schedule, kind, dtype, sizes, seed)
+        for (schedule, only), cases in SIZES.items()
+        for kind in ([only] if only else OPS)
+        for seed, (dtype, *sizes) in enumerate(case for case in cases for _ in range(3))
+    ],
+)
+def test_each_schedule(schedule, kind, dtype, sizes, seed):
+    assert native.conv_schedule(kind == "dynamic", jnp.dtype(dtype).itemsize, *sizes).name == schedule
     assert_random_options_match(kind, seed, dtype, *sizes)
 
 
