@@ -26,7 +26,7 @@ nb::list handlers() {
 
 void define_device(nb::module_& m) {
   nb::class_<DeviceLimits>(m, "DeviceLimits")
-      .def(nb::init<int, int, decltype(DeviceLimits::clusters)>())
+      .def(nb::init<int, int, decltype(DeviceLimits::clusters), bool>())
       .def_ro("processors", &DeviceLimits::processors)
       .def_ro("shared_bytes", &DeviceLimits::shared_bytes)
       .def_ro("clusters", &DeviceLimits::clusters);
@@ -61,6 +61,7 @@ void define_rnn_plans(nb::module_& m) {
       .def_ro("blocks", &Plan::blocks)
       .def_ro("units", &Plan::units)
       .def_ro("slices", &Plan::slices)
+      .def_ro("helpers", &Plan::helpers)
       .def_ro("cluster", &Plan::cluster)
       .def_ro("teams_a_layer", &Plan::teams_a_layer)
       .def_ro("teams_a_launch", &Plan::teams_a_launch)

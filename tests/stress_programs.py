@@ -36,6 +36,7 @@ def on_graph(op, /, *shapes, **options):
 KEYED = {"dropout_rate": 0.2, "key": np.zeros(2, np.uint32)}
 PROGRAMS = {
     "lstm cluster": recurrent("lstm", "cluster", 40, 250, "bfloat16"),
+    "gru wide cluster": recurrent("gru", "cluster", 600, 200, "bfloat16"),
     "lstm grid": recurrent("lstm", "grid", 40, 1000, "bfloat16"),
     "gru grid": recurrent("gru", "grid", 9, 300, "float32"),
     "egru": recurrent("egru", "any", 300, 100, "float16"),
@@ -49,7 +50,10 @@ PROGRAMS = {
     "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
     "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 96), (3, 300, 3, 7)),
     "sliding lightweight conv": shaped(jg.lightweight_conv, (3, 300, 136), (17, 3), dtype="bfloat16"),
-    "direct conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 2, 7)),
+    "tiled conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 150), (3, 300, 2, 7)),
+    "tiled lightweight conv": shaped(jg.lightweight_conv, (9, 300, 111), (37, 13), dtype="bfloat16"),
+    "direct conv": shaped(jg.dynamic_conv, (3, 70, 18), (3, 70, 2, 67)),
+    "direct lightweight conv": shaped(jg.lightweight_conv, (2, 70, 600), (2, 5)),
     "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
     "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),
 }

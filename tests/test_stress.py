@@ -47,7 +47,7 @@ def test_the_bits_repeat_also_in_memory_that_held_nan(name):
 
 
 def test_threads_and_another_process_share_the_gpu():
-    names = list(PROGRAMS)[:4] * 2
+    names = list(PROGRAMS)[:5] * 2
     alone = [checksums(name, 1) for name in names]
     with another_process_on_the_gpu(), ThreadPoolExecutor(len(names)) as pool:
         assert list(pool.map(functools.partial(checksums, runs=50), names)) == alone
@@ -87,20 +87,27 @@ def test_running_out_of_memory_raises_and_the_next_call_works():
     assert checksums("lstm cluster", 1) == before
 
 
-def tiled_lstm(x):
+def large_lstm(x):
     return jg.lstm(x, rnn_weights(np.random.default_rng(0), "lstm", 128, 128, "bfloat16"))[0]
 
 
-def tiled_graph(x):
+def large_graph(x):
     pairs = jnp.arange(len(x) * 128)
     return jg.send_u_recv(jg.Graph.from_edges(pairs ^ 1, pairs, len(pairs)), x.reshape(-1, 128)).reshape(x.shape)
 
 
-def tiled_conv(x):
-    return jg.dynamic_conv(x, x.reshape(*x.shape[:2], 2, 64)[..., :5])
+def large_conv(x, taps):
+    return jg.dynamic_conv(x, x.reshape(*x.shape[:2], 2, 64)[..., :taps])
 
 
-@pytest.mark.parametrize(("f", "items"), [(tiled_lstm, 33_000), (tiled_graph, 132_000), (tiled_conv, 132_000)])
+@pytest.mark.parametrize(
+    ("f", "items"),
+    [
+        (large_lstm, 33_000),
+        (large_graph, 132_000),
+        *((functools.partial(large_conv, taps=k), 132_000) for k in (5, 40)),
+    ],
+)
 def test_past_two_billion_elements(f, items):
     """The last items must get what they get alone. The LSTM's large arrays are its gates."""
 

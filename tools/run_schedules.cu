@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <set>
 
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/launch.h"
@@ -75,9 +76,9 @@ void run(const DeviceLimits& device, int batch, int hidden) {
   };
 
   const Problem problem{kDirections, batch, kSteps, hidden, Cell::kGates, Sizes::kCarried, sizeof(T), kBackward};
-  for (const Schedule wanted : {Schedule::kCluster, Schedule::kGrid}) {
-    const Plan chosen = plan(problem, device, wanted, false);
-    if (chosen.schedule != wanted) continue;
+  std::set<std::pair<Schedule, bool>> kernels;
+  for (const Plan& chosen : candidates(problem, device)) {
+    if (!kernels.emplace(chosen.schedule, chosen.helpers).second) continue;
     check(Launcher::persistent(a, chosen, false, m.result<uint8_t>(scratch_bytes(problem)), nullptr));
     report(chosen);
   }

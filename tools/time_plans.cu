@@ -13,7 +13,7 @@ namespace jaxgrad::rnn {
 namespace {
 
 constexpr int64_t kPoolBytes = int64_t(1) << 30;
-constexpr int kFewSteps = 8, kManySteps = 72, kTilingsEach = 3;
+constexpr int kFewSteps = 8, kManySteps = 136, kTilingsEach = 3;
 
 template <class T>
 __global__ void fill(T* data) {
@@ -49,7 +49,8 @@ float microseconds(const Plan& plan, int batch, int steps, int hidden) {
     a.saved = pool<T>(1), a.previous = pool<T>(2), a.d_outputs[0] = pool<T>(3);
     a.d_input = pool<T>(4), a.d_recurrent = pool<T>(5);
   } else {
-    a.input = pool<T>(1), a.outputs[0] = pool<T>(4), a.saved = pool<T>(5), a.previous = pool<T>(6);
+    a.input = pool<T>(1), a.saved = pool<T>(5), a.previous = pool<T>(6);
+    for (int i = 0; i < Cell::kOutputs; ++i) a.outputs[i] = pool<T>(4) + int64_t(i) * batch * steps * hidden;
   }
   auto* scratch = reinterpret_cast<uint8_t*>(pool<T>(7));
   cudaEvent_t start, stop;
@@ -69,17 +70,17 @@ template <class Cell, class T, bool kBackward>
 void report(const DeviceLimits& device, int most, int batch, int hidden) {
   const Problem problem{1,         batch,    256, hidden, Cell::kGates, SweepSizes<Cell, kBackward>::kCarried,
                         sizeof(T), kBackward};
-  std::map<std::tuple<Schedule, int, int, int>, int> tilings;
+  std::map<std::tuple<Schedule, int, int, int, bool>, int> tilings;
   int rank = 0;
   for (const Plan& p : candidates(problem, device)) {
-    if (++tilings[{p.schedule, p.units, p.split, p.slices}] > kTilingsEach) continue;
+    if (++tilings[{p.schedule, p.units, p.split, p.slices, p.helpers}] > kTilingsEach) continue;
     const auto time = [&](int steps) { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
     const float few = lesser(time(kFewSteps), time(kFewSteps)),
                 step = (time(kManySteps) - few) / (kManySteps - kFewSteps);
-    printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.1f,%.3f\n", Cell::kGates, int(sizeof(T)), kBackward,
-           batch, hidden, rank, p.schedule == Schedule::kGrid, p.blocks, p.units, p.slices, p.split, p.row_warps,
-           p.depth_warps, p.row_panels, p.depth_panels, int(p.teams_a_launch), p.shared_bytes, few - kFewSteps * step,
-           step);
+    printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.1f,%.3f\n", Cell::kGates, problem.carried,
+           int(sizeof(T)), kBackward, batch, hidden, rank, p.schedule == Schedule::kGrid, p.blocks, p.units, p.slices,
+           p.helpers, p.operand_slots, p.split, p.row_warps, p.depth_warps, p.row_panels, p.depth_panels,
+           int(p.teams_a_launch), p.shared_bytes, few - kFewSteps * step, step);
     if (++rank == most) return;
   }
 }
@@ -100,11 +101,13 @@ int main(int count, char** words) {
   for (int resident : device.clusters) fprintf(stderr, "%d ", resident);
   fprintf(stderr, "clusters of each size\n");
   puts(
-      "gates,bytes,backward,batch,hidden,rank,grid,blocks,units,slices,split,row_warps,depth_warps,row_panels,"
+      "gates,carried,bytes,backward,batch,hidden,rank,grid,blocks,units,slices,helpers,operand_slots,split,row_warps,"
+      "depth_warps,row_panels,"
       "depth_panels,teams_a_launch,shared_bytes,start_us,step_us");
   for (int i = 2; i + 1 < count; i += 2) {
     const int most = atoi(words[1]), batch = atoi(words[i]), hidden = atoi(words[i + 1]);
     report_both<Lstm, BFloat16>(device, most, batch, hidden), report_both<Lstm, float>(device, most, batch, hidden);
     report_both<Gru, BFloat16>(device, most, batch, hidden), report_both<Gru, float>(device, most, batch, hidden);
+    report_both<Egru, BFloat16>(device, most, batch, hidden), report_both<Egru, float>(device, most, batch, hidden);
   }
 }

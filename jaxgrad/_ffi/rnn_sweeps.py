@@ -16,7 +16,7 @@ HIDDEN_MULTIPLE = 16
 OUTPUTS = tuple(f"output{i}" for i in range(4))
 
 # Assumed when tracing without a GPU: the least that any supported one offers.
-_SMALL_GPU = native.DeviceLimits(16, 99 << 10, [0] * 17)
+_SMALL_GPU = native.DeviceLimits(16, 99 << 10, [0] * 17, False)
 _REDUCED_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32")
 
 

@@ -21,6 +21,7 @@ struct DeviceLimits {
   int shared_bytes = 0;  // that one block may opt into
   // How many clusters of each size are resident at once, at one block a processor. Zeros without clusters.
   std::array<int, kLargestCluster + 1> clusters{};
+  bool moves_registers = false;  // between a block's warps, which takes code built for sm_90a
 
   auto operator<=>(const DeviceLimits&) const = default;
 };

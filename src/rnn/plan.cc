@@ -39,8 +39,9 @@ void lay_out_shared_memory(const Problem& problem, Plan& p) {
   const auto take = [&](int bytes) { return (end += round_up(bytes, 128)) - round_up(bytes, 128); };
   p.operands_at = take(p.operand_slots * p.operand_bytes);
   p.partials_at = take(p.partial_slots * p.partial_bytes);
-  p.staged_at = take(broadcast ? 2 * p.sent_bytes : 0);
-  p.carries_at = take(p.slices > 1 ? p.slices * problem.carried * p.units * kSlice * sizeof(float) : 0);
+  p.staged_at = take(broadcast ? kStagedSlots * p.sent_bytes : 0);
+  p.carries_at =
+      take(p.slices > p.crews() ? p.slices * parked_values(problem.carried) * p.units * kSlice * sizeof(float) : 0);
   const int spilled = std::max(p.row_panels * p.depth_panels - kRegisterPanels, 0);
   p.panels_at = take(spilled * p.row_warps * p.depth_warps * kPanelBytes);
   p.shared_bytes = end;
@@ -51,8 +52,8 @@ std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device,
   tile_product(problem, p);
   // The shapes that the product warps have code for.
   if (p.row_panels > 2 || (p.row_panels == 2 && p.depth_panels > kRegisterPanels / 2)) return {};
-  // A grid fetches the next slice's operand during a product, if there is room for both.
-  p.operand_slots = std::min(p.slices, 2);
+  // A grid's couriers fetch the next slice's operand during a product, if there is room for both.
+  p.operand_slots = p.helpers ? std::min(p.slices, 2) : 1;
   lay_out_shared_memory(problem, p);
   if (p.shared_bytes > device.shared_bytes) p.operand_slots = 1, lay_out_shared_memory(problem, p);
   const int resident = (p.cluster ? device.clusters[p.cluster] * p.cluster : device.processors) / p.blocks;
@@ -73,10 +74,13 @@ std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device,
 
 void add_tilings(const Problem& problem, const DeviceLimits& device, Plan p, std::vector<Plan>& plans) {
   const int most_slices = std::min<int64_t>(kMostSlices, ceil_div(problem.batch, kSlice));
-  for (p.slices = 1; p.slices <= most_slices; ++p.slices) {
-    for (p.row_warps = 1; p.row_warps <= kProductWarps; ++p.row_warps) {
-      for (p.depth_warps = 1; p.row_warps * p.depth_warps <= kProductWarps; ++p.depth_warps) {
-        if (const auto plan = complete(problem, device, p)) plans.push_back(*plan);
+  for (int helpers = 0; helpers <= can_be_helped(device.moves_registers, problem.carried); ++helpers) {
+    p.helpers = helpers;
+    for (p.slices = p.crews(); p.slices <= most_slices; p.slices += p.crews()) {
+      for (p.row_warps = 1; p.row_warps <= kProductWarps; ++p.row_warps) {
+        for (p.depth_warps = 1; p.row_warps * p.depth_warps <= kProductWarps; ++p.depth_warps) {
+          if (const auto plan = complete(problem, device, p)) plans.push_back(*plan);
+        }
       }
     }
   }
@@ -93,7 +97,8 @@ std::string Plan::describe() const {
   using std::to_string;
   return (schedule == Schedule::kGrid ? "grid: " : "cluster: ") + to_string(blocks) + " blocks of " + to_string(units) +
          " units, " + to_string(slices) + " slices, split " + to_string(split) + ", " + to_string(row_warps) + "x" +
-         to_string(depth_warps) + " warps of " + to_string(row_panels) + "x" + to_string(depth_panels) + " panels";
+         to_string(depth_warps) + " warps of " + to_string(row_panels) + "x" + to_string(depth_panels) + " panels" +
+         (helpers ? ", with helpers" : "");
 }
 
 int64_t scratch_bytes(const Problem& problem) {

@@ -13,9 +13,8 @@
 
 namespace jaxgrad::rnn {
 
-// Product warps multiply, and cell warps do all else. Twelve warps leave each thread 168 registers.
+// Product warps multiply, and a crew of cell warps does all else.
 inline constexpr int kProductWarps = 8, kProductThreads = 32 * kProductWarps, kCellThreads = 128;
-inline constexpr int kThreads = kProductThreads + kCellThreads;
 inline constexpr int kSlice = 8;                              // sequences: the N of mma
 inline constexpr int kMostUnits = 2 * kCellThreads / kSlice;  // a thread runs two units of one sequence
 inline constexpr int kChunkBytes = 16;                        // of one sequence, in the operand
@@ -24,6 +23,20 @@ inline constexpr int kPanelBytes = kPanelRows * kPanelChunks * kChunkBytes;
 inline constexpr int kRegisterPanels = 4;  // of each warp; its others are in shared memory
 inline constexpr int kMostSlices = 8;
 inline constexpr int kMailboxSlots = 8;  // passes that the grid schedule's ring holds
+inline constexpr int kStagedSlots = 4;   // two for each crew
+// How many chunks a thread fetches from the grid's ring at once.
+inline constexpr int kCourierPieces = 12, kProductPieces = 4;
+
+// Twelve warps leave each thread 168 registers. Where registers can move between warps, four more may help: in a grid
+// as couriers of the operand, and in a cluster as a second crew, which takes every other slice.
+inline constexpr int kProductRegisters = 168, kTwoCrewsRegisters = 88, kLoneCrewRegisters = 104, kCourierRegisters = 72;
+
+// A cell that carries more would spill.
+constexpr bool can_be_helped(bool moves_registers, int carried) { return moves_registers && carried <= 6; }
+constexpr int block_threads(bool helpers) { return kProductThreads + (1 + helpers) * kCellThreads; }
+
+// The room for a waiting slice's carry. At an odd stride, threads keep off each other's banks.
+constexpr int parked_values(int carried) { return carried | 1; }
 
 enum class Schedule : int32_t {
   kAny,
@@ -51,6 +64,7 @@ struct Plan {
   int split = 0;   // blocks that share rows of the product, each with a part of its depth
   int cluster = 0;
   int lead = 0;  // turns by which the products may run ahead of the cells
+  bool helpers = false;
   int64_t teams_a_layer = 0, teams_a_launch = 0;
 
   // Warps tile a block's product, and each takes a rectangle of panels.
@@ -64,6 +78,7 @@ struct Plan {
   // Offsets in shared memory, which starts with the barriers.
   int operands_at = 0, partials_at = 0, staged_at = 0, carries_at = 0, panels_at = 0, shared_bytes = 0;
 
+  int crews() const { return helpers && schedule == Schedule::kCluster ? 2 : 1; }
   int64_t mailbox_bytes() const;  // of one launch
   std::string describe() const;
 };

@@ -17,18 +17,29 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
   const int batches = ceil_div(p.split * p.depth_warps, problem.backward ? 8 : 2);
   const double operand_kib = p.part_bytes / 1024.0,
                travelling_kib = broadcast || p.cluster == 0 ? 0 : p.partial_bytes / 1024.0;
+  const bool couriers = grid && p.helpers;
+  const int pieces_a_trip = couriers ? kCourierPieces * kCellThreads : kProductPieces * kProductThreads;
+  const int trips = ceil_div(p.part_bytes, pieces_a_trip * kChunkBytes);
 
   // The path that one slice's turn takes.
-  const double product = panels * (warps > 4 ? 0.062 : 0.048) * (problem.precise ? 3 : 1) + 0.02 * spilled;
-  const double cell = 0.33 + 0.08 * wide + 0.065 * (batches - 1) + 0.011 * broadcast * operand_kib + 0.0014 * p.cluster;
-  const double exchange = (grid ? 0.72 + 0.015 * operand_kib : broadcast ? 0.17 : 0.02) + 0.026 * travelling_kib;
+  const double product = panels * (warps > 4 ? 0.078 : 0.064) * (problem.precise ? 3 : 1) + 0.015 * spilled;
+  const double cell =
+      0.051 + 0.12 * wide + 0.086 * (batches - 1) + 0.0086 * broadcast * operand_kib + 0.0022 * p.cluster;
+  const double mail = 0.44 + 0.16 * couriers + 0.0023 * p.blocks + 0.0032 * operand_kib + 0.34 * trips;
+  const double exchange = (grid ? mail : broadcast ? 0.36 : 0.23) + 0.025 * travelling_kib;
+
   // How long each role is busy in a turn. They share the schedulers, so they overlap only in part.
-  const double cell_role = cell + 0.09 + 0.38 * grid + 0.07 * (p.slices > 1);
-  const double product_role = product + grid * (0.16 + 0.018 * operand_kib) + 0.01 * travelling_kib;
-  const double turn = std::max(cell_role, product_role) + 0.44 * std::min(cell_role, product_role);
+  const double fetch = grid * (0.016 * operand_kib + 0.09 * trips);
+  const double waiting = couriers ? 0.6 * fetch * (p.operand_slots == 1) : 0.23 * grid + fetch;
+  const double product_role = product + waiting + 0.0044 * travelling_kib, courier_role = couriers * fetch;
+  const double cell_role = (cell + 0.43 + 0.13 * (grid && problem.backward)) / p.crews();
+  const double busiest = std::max({product_role, courier_role, cell_role});
+  const double others = product_role + courier_role + cell_role - busiest;
+  const double unhidden = couriers ? 0.48 : p.helpers ? 0.79 : 0.3;
+  const double turn = busiest + unhidden * others + 0.05 * (p.crews() > 1 && p.slices > 2);
 
   const double loading = 7.5 + (wide && !problem.backward ? 2.6 : 1.9) * panels + 0.1 * warps;
-  return loading + std::max(p.slices * turn, product + cell + exchange) * (problem.steps + 1);
+  return loading + std::max(p.slices > 1 ? p.slices * turn : 0, product + cell + exchange) * (problem.steps + 1);
 }
 
 // Two launches a step, and the product or the traffic, from an H100's rates.

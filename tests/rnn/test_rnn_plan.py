@@ -12,8 +12,8 @@ from jaxgrad._ffi.library import native
 from jaxgrad._ffi.rnn import force_schedule
 
 Schedule = native.Schedule
-H100 = native.DeviceLimits(132, 227 << 10, [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7])
-A100 = native.DeviceLimits(108, 163 << 10, [0] * 17)
+H100 = native.DeviceLimits(132, 227 << 10, [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7], True)
+A100 = native.DeviceLimits(108, 163 << 10, [0] * 17, False)
 
 
 def lstm_problem(batch, hidden, element_bytes=2, backward=False, layers=1):
@@ -37,6 +37,16 @@ def test_choice(device, batch, hidden, element_bytes, schedule, backward):
     assert native.plan(lstm_problem(batch, hidden, element_bytes, backward), device, Schedule.any).schedule == schedule
 
 
+@pytest.mark.parametrize(
+    ("device", "batch", "hidden", "helpers"),
+    [(H100, 32, 128, False), (H100, 2048, 64, True), (H100, 64, 1360, True), (A100, 64, 1024, False)],
+)
+def test_helpers_join_teams_with_several_slices(device, batch, hidden, helpers):
+    plan = native.plan(lstm_problem(batch, hidden), device, Schedule.any)
+    assert plan.schedule != Schedule.stepwise
+    assert plan.helpers == helpers
+
+
 @pytest.mark.parametrize("device", [H100, A100])
 @pytest.mark.parametrize("wanted", [Schedule.cluster, Schedule.grid])
 def test_plans_cover_the_problem_and_fit_the_device(device, wanted):
@@ -51,6 +61,7 @@ def test_plans_cover_the_problem_and_fit_the_device(device, wanted):
         assert plan.schedule == wanted
         assert plan.blocks * plan.units >= hidden
         assert plan.teams_a_layer * plan.slices * 8 >= batch
+        assert not (plan.helpers and wanted == Schedule.cluster and plan.slices % 2)
         assert plan.shared_bytes <= device.shared_bytes
         assert plan.mailbox_bytes <= problem.scratch_bytes
         resident = device.clusters[plan.cluster] * plan.cluster if plan.cluster else device.processors

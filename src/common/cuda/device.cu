@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "common/cuda/launch.cuh"
+#include "common/cuda/ptx.cuh"
 
 namespace jaxgrad::cuda {
 namespace {
@@ -9,8 +10,10 @@ namespace {
 constexpr int kDefaultSharedBytes = 48 << 10;
 constexpr int kPortableCluster = 8;
 
-// Stands in, for the occupancy API, for any kernel that takes a whole processor.
-__global__ void whole_processor() {}
+// Stands in, for the occupancy API, for any kernel that takes a whole processor. Its bound tells the host which of
+// the build's architectures the driver chose.
+constexpr int kThreads = 256;
+__global__ __launch_bounds__(kMovesRegisters ? 2 * kThreads : kThreads) void whole_processor() {}
 
 Failure attribute(cudaDeviceAttr which, int ordinal, int& value) {
   return failure_of(cudaDeviceGetAttribute(&value, which, ordinal));
@@ -25,10 +28,11 @@ Failure measure_current(int ordinal, DeviceLimits& limits) {
   cudaFuncAttributes built;
   JAXGRAD_TRY(failure_of(cudaFuncGetAttributes(&built, whole_processor)));
   if (!has_clusters || built.ptxVersion < 90) return nullptr;
+  limits.moves_registers = built.maxThreadsPerBlock > kThreads;
 
   const void* kernel = reinterpret_cast<const void*>(whole_processor);
   for (int size = 1; size <= kLargestCluster; ++size) {
-    const Grid grid{size, 256, limits.shared_bytes, size};
+    const Grid grid{size, kThreads, limits.shared_bytes, size};
     int& resident = limits.clusters[size];
     // A size that this chip refuses is one that plans must not use.
     if (allow(kernel, grid) ||

@@ -14,6 +14,18 @@
 
 namespace jaxgrad::cuda {
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasClusters = true;
+#else
+inline constexpr bool kHasClusters = false;
+#endif
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kMovesRegisters = true;
+#else
+inline constexpr bool kMovesRegisters = false;
+#endif
+
 template <int N>
 using Words = Pack<uint32_t, N>;
 
@@ -55,6 +67,16 @@ JAXGRAD_PTX void wait_at(int barrier, int threads) {
 }
 JAXGRAD_PTX void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Four neighbouring warps give up all but kCount registers a thread, or wait for others to and take that many.
+template <int kCount>
+JAXGRAD_PTX void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+JAXGRAD_PTX void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 // Makes the compiler keep x in a register, and not work it out or load it again each time round a loop. To the
@@ -121,6 +143,15 @@ JAXGRAD_PTX void copy_async(uint32_t to, const void* from) {
 }
 
 JAXGRAD_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+JAXGRAD_PTX Words<4> load_relaxed(const void* from) {
+  Words<4> x;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "l"(from)
+               : "memory");
+  return x;
+}
 
 JAXGRAD_PTX void store_relaxed(void* to, Words<1> x) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(x[0]) : "memory");

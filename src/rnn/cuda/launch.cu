@@ -14,14 +14,17 @@ Failure Launcher<Cell, T, kBackward>::persistent(const Arguments<T, kBackward>& 
   } else {
     using Units = Sweep<Cell, Lanes<T>, kBackward>;
     const bool grid = plan.schedule == Schedule::kGrid;
-    const auto kernel = grid ? persistent_sweep<Units, Mailbox>
-                             : persistent_sweep<Units, std::conditional_t<kBackward, OwnOperand, Broadcast>>;
+    using InCluster = std::conditional_t<kBackward, OwnOperand, Broadcast>;
+    const auto kernel =
+        grid ? (plan.helpers ? persistent_sweep<Units, Mailbox<true>, true>
+                             : persistent_sweep<Units, Mailbox<false>, false>)
+             : (plan.helpers ? persistent_sweep<Units, InCluster, true> : persistent_sweep<Units, InCluster, false>);
     const int64_t teams = a.shape.layers() * plan.teams_a_layer;
     for (int64_t first = 0; first < teams; first += plan.teams_a_launch) {
-      if (grid) JAXGRAD_TRY(fill(scratch, Mailbox::kEmpty & 0xff, plan.mailbox_bytes(), stream));
+      if (grid) JAXGRAD_TRY(fill(scratch, kEmpty & 0xff, plan.mailbox_bytes(), stream));
       const int64_t blocks = lesser(plan.teams_a_launch, teams - first) * plan.blocks;
-      JAXGRAD_TRY(launch(kernel, {blocks, kThreads, plan.shared_bytes, plan.cluster, grid}, stream, a, plan, first,
-                         precise, scratch));
+      JAXGRAD_TRY(launch(kernel, {blocks, block_threads(plan.helpers), plan.shared_bytes, plan.cluster, grid}, stream,
+                         a, plan, first, precise, scratch));
     }
     return nullptr;
   }

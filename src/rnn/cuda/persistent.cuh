@@ -5,6 +5,7 @@
 #pragma once
 
 #include "rnn/cuda/exchange.cuh"
+#include "rnn/cuda/mailbox.cuh"
 #include "rnn/cuda/product.cuh"
 #include "rnn/cuda/units.cuh"
 
@@ -18,7 +19,8 @@ __device__ void run_products(const Member& m, const Product& product, const Exch
   });
   const bool has_work = product.has_work();
   for (Turn turn{1, 0, 0}; turn.index != m.products; turn = turn.next(m.plan.slices)) {
-    const uint32_t operand = exchange.acquire(turn);
+    const uint32_t operand = settled(exchange.operand(turn) + product.lane_offset());
+    exchange.acquire(turn);
     if (has_work) {
       const PartialSums<kRows> sums = product.template multiply<kRows, kDepth, kPrecise>(operand);
 #pragma unroll
@@ -57,36 +59,58 @@ __device__ void run_products_of_any_shape(const Member& m, const Product& produc
   run_products<1, kRegisterPanels, false>(m, product, exchange);
 }
 
-template <class Sweep, class Exchange>
-__global__ __launch_bounds__(kThreads, 1) void persistent_sweep(const __grid_constant__ typename Sweep::Arguments a,
-                                                                const __grid_constant__ Plan plan, int64_t first_team,
-                                                                bool precise, uint8_t* scratch) {
-#if __CUDA_ARCH__ < 900
-  if constexpr (Exchange::kNeedsClusters) __trap();
-#endif
+template <class Sweep, class Exchange, bool kHelpers>
+__device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, int64_t first_team, bool precise,
+                          uint8_t* scratch) {
   using T = typename Sweep::T;
   constexpr int kGates = Sweep::Cell::kGates;
+  constexpr bool kCouriers = kHelpers && Exchange::kGrid, kTwoCrews = kHelpers && !Exchange::kGrid;
   extern __shared__ __align__(128) uint8_t memory[];
-  const Member member{plan, shared_address(memory), int(blockIdx.x % plan.blocks), int(a.shape.steps) * plan.slices,
-                      Exchange::sums_travel(plan)};
+  const int first_thread = __shfl_sync(~0u, threadIdx.x, 0);  // tells the compiler that whole warps take each branch
+  const bool is_helper = first_thread >= block_threads(false);
+  const Member member{.plan = plan,
+                      .shared = shared_address(memory),
+                      .rank = int(blockIdx.x % plan.blocks),
+                      .products = int(a.shape.steps) * plan.slices,
+                      .sums_travel = Exchange::sums_travel(plan),
+                      .crews = 1 + kTwoCrews,
+                      .crew = kTwoCrews && is_helper,
+                      .turn_threads = block_threads(kCouriers)};
   const int64_t team = first_team + blockIdx.x / plan.blocks, layer = team / plan.teams_a_layer;
 
   // Nobody ever writes the operand's padding again.
-  for (int at = threadIdx.x * kChunkBytes; at < plan.operand_slots * plan.operand_bytes; at += kThreads * kChunkBytes) {
+  for (int at = threadIdx.x * kChunkBytes; at < plan.operand_slots * plan.operand_bytes;
+       at += block_threads(kHelpers) * kChunkBytes) {
     store_shared(member.operand(0) + at, Words<4>{});
   }
   member.open(Exchange::kHasBarriers ? plan.operand_slots : 0);
 
   const Exchange exchange(member, scratch);
-  const int first_thread = __shfl_sync(~0u, threadIdx.x, 0);  // tells the compiler that whole warps take each branch
   if (first_thread < kProductThreads) {
+    if constexpr (kHelpers) take_registers<kProductRegisters>();
     Product<T, kGates, Sweep::kBackward> product(plan, member.shared, member.rank);
     product.load_weights(a.weights + layer * a.shape.hidden * a.shape.hidden * kGates, a.shape.hidden, precise);
     run_products_of_any_shape<T>(member, product, exchange, precise);
+  } else if (kCouriers && is_helper) {
+    if constexpr (kCouriers) give_registers<kCourierRegisters>(), exchange.deliver();
   } else {
+    if constexpr (kHelpers) give_registers<kCouriers ? kLoneCrewRegisters : kTwoCrewsRegisters>();
     UnitPair<Sweep>(a, member, layer, team % plan.teams_a_layer * plan.slices * kSlice).run(exchange, precise);
   }
   member.close();
+}
+
+// Plans never ask for what the chip lacks, or the cell has no room for.
+template <class Sweep, class Exchange, bool kHelpers>
+__global__ __launch_bounds__(block_threads(kHelpers),
+                             1) void persistent_sweep(const __grid_constant__ typename Sweep::Arguments a,
+                                                      const __grid_constant__ Plan plan, int64_t first_team,
+                                                      bool precise, uint8_t* scratch) {
+  if constexpr ((kHasClusters || Exchange::kGrid) && (!kHelpers || can_be_helped(kMovesRegisters, Sweep::kCarried))) {
+    run_block<Sweep, Exchange, kHelpers>(a, plan, first_team, precise, scratch);
+  } else {
+    __trap();
+  }
 }
 
 }  // namespace jaxgrad::rnn::cuda

@@ -26,6 +26,8 @@ class Product {
 
   __device__ bool has_work() const { return depth_warp() < plan_.depth_warps; }
 
+  __device__ uint32_t lane_offset() const { return operand_; }  // in the operand
+
   __device__ void load_weights(const T* weights, int hidden, bool precise) {
     if (!has_work()) return;
     // In two loops, so that the registers are still free while the panels that do not fit them pass through.
@@ -62,8 +64,7 @@ class Product {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         // Four chunks further on, the swizzle differs in one bit.
-        const Words<4> b =
-            load_matrices(operand + (operand_ ^ half * 64) + (depth * kPanelChunks + half * 4) * kChunkStride);
+        const Words<4> b = load_matrices((operand ^ half * 64) + (depth * kPanelChunks + half * 4) * kChunkStride);
 #pragma unroll
         for (int i = 0; i < 4 * kRows; ++i) {
           const int k = i / (2 * kRows), row = i / 2 % kRows, m = i % 2;

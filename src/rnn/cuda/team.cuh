@@ -9,12 +9,13 @@ namespace jaxgrad::rnn::cuda {
 struct Turn {
   int pass, slice, index;
 
-  __device__ Turn next(int slices) const {
-    return slice + 1 < slices ? Turn{pass, slice + 1, index + 1} : Turn{pass + 1, 0, index + 1};
+  __device__ Turn next(int slices, int stride = 1) const {
+    const bool wraps = slice + stride >= slices;
+    return {pass + wraps, slice + stride - (wraps ? slices : 0), index + stride};
   }
 };
 
-__device__ inline int cell_thread() { return threadIdx.x - kProductThreads; }
+__device__ inline int cell_thread() { return threadIdx.x % kCellThreads; }
 
 struct Member {
   const Plan& plan;
@@ -22,8 +23,10 @@ struct Member {
   int rank;
   int products;      // in the whole sweep
   bool sums_travel;  // to peers, and not just to this block's cell warps
+  int crews, crew;
+  int turn_threads;  // that meet at kCellsDone
 
-  enum NamedBarrier { kSumsReady = 1, kCellsDone = 3, kAmongProducts = 5, kAmongCells };
+  enum NamedBarrier { kSumsReady = 1, kCellsDone = 3, kOperandReady = 5, kAmongCells = 7 };
   static constexpr int kSumsBarriers = 4;
 
   __device__ uint32_t operand(int slot) const { return shared + plan.operands_at + slot * plan.operand_bytes; }
@@ -52,30 +55,37 @@ struct Member {
     if (plan.cluster > 0) sync_cluster();
   }
 
-  // A barrier named by a constant is quicker to reach.
+  // A barrier named by a constant is quicker to reach. With two crews, each has the turns of one parity.
   template <class Meet>
-  static __device__ void by_parity(int index, int first_barrier, Meet meet) {
-    index & 1 ? meet(first_barrier + 1, kThreads) : meet(first_barrier, kThreads);
+  static __device__ void by_parity(int index, int first_barrier, Meet meet, int threads = block_threads(false)) {
+    index & 1 ? meet(first_barrier + 1, threads) : meet(first_barrier, threads);
   }
 
-  // Product warps: the cells have finished the turn `lead` before this one, so its slot of sums is free.
-  __device__ void wait_for_cells(Turn turn) const { by_parity(turn.index, kCellsDone, wait_at); }
+  // Cell warps say that they are done with what turn `index` overwrites. So do product warps, to couriers.
+  __device__ void clear_the_way(int index) const {
+    if (uint32_t(index) < products) by_parity(index, kCellsDone, arrive_at, turn_threads);
+  }
+
+  // The cells have finished the turn `lead` before this one, so its slot of sums is free.
+  __device__ void wait_for_cells(Turn turn) const { by_parity(turn.index, kCellsDone, wait_at, turn_threads); }
 
   __device__ void announce_sums(Turn turn) const {
     if (!sums_travel) by_parity(turn.index, kSumsReady, arrive_at);
   }
 
   // Cell warps.
+  __device__ Turn next_for_crew(Turn turn) const { return turn.next(plan.slices, crews); }
+  __device__ bool ends_crews_pass(Turn turn) const { return turn.slice + crews >= plan.slices; }
+
   __device__ void wait_for_sums(Turn turn) const {
     if (!sums_travel) return by_parity(turn.index, kSumsReady, wait_at);
     wait_until([&] { return phase_ended(sums_barrier(turn), (turn.index & plan.partial_slots) != 0); });
     __syncwarp();
   }
 
-  // The mbarrier's next phase needs a product that waits for every cell warp, so none of them can miss this one.
+  // The mbarrier's next phase needs a product that waits for the whole crew, so none of them can miss this one.
   __device__ void finish_turn(Turn turn) const {
-    const int freed = turn.index + plan.lead;
-    if (uint32_t(freed) < products) by_parity(freed, kCellsDone, arrive_at);
+    clear_the_way(turn.index + plan.lead);
     if (sums_travel && turn.index >= 0 && cell_thread() == 0) expect_bytes(sums_barrier(turn), plan.partial_bytes);
   }
 };

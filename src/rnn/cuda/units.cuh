@@ -1,4 +1,4 @@
-// A cell warp's thread: two units, of one sequence in each of the team's slices.
+// A cell warp's thread: two units, of one sequence in each of its crew's slices.
 #pragma once
 
 #include "rnn/cuda/lanes.cuh"
@@ -11,7 +11,7 @@ template <class Sweep>
 class UnitPair {
   using T = typename Sweep::T;
   using V = typename Sweep::V;
-  static constexpr int kWords = sizeof(T) / 2;
+  static constexpr int kWords = sizeof(T) / 2, kParked = parked_values(Sweep::kCarried);
   static constexpr int kLastBatch = Sweep::kSums == 1 ? 8 : 2;  // sources of partial sums
 
  public:
@@ -32,22 +32,22 @@ class UnitPair {
     find_places(own, lane_sequence % kSlice);
 
     if (exists) sweep_.load_parameters(a, layer, unit);
-    for (int slice = plan_.slices - 1; slice >= 0; --slice) {
+    for (int slice = plan_.slices - m_.crews + m_.crew; slice >= 0; slice -= m_.crews) {
       if (slice < real_slices_) sweep_.start(a, sequence(slice), unit);
-      if (plan_.slices > 1) park(slice);
+      if (parks()) park(slice);
     }
     __syncwarp();
   }
 
   template <class Exchange>
   __device__ void run(const Exchange& exchange, bool precise) {
-    Turn turn{0, 0, -plan_.slices};
-    fetch(turn), sweep_.prepare(), fetch(turn.next(plan_.slices));
+    Turn turn{0, m_.crew, m_.crew - plan_.slices};
+    fetch(turn), sweep_.prepare(), fetch(m_.next_for_crew(turn));
     while (turn.index < 0) turn = take_turn<false>(turn, exchange, precise);
-    while (turn.index != m_.products) turn = take_turn<true>(turn, exchange, precise);
+    while (turn.index < m_.products) turn = take_turn<true>(turn, exchange, precise);
 
-    for (int slice = 0; slice < real_slices_; ++slice) {
-      if (plan_.slices > 1) unpark(slice);
+    for (int slice = m_.crew; slice < real_slices_; slice += m_.crews) {
+      if (parks()) unpark(slice);
       sweep_.suspend(a_, sequence(slice), fetching_.unit);
     }
     __syncwarp();
@@ -84,14 +84,14 @@ class UnitPair {
 
   // Loads run two turns ahead, so that even with several slices nothing waits for them.
   __device__ Turn move_on(Turn turn) {
-    const Turn next = turn.next(plan_.slices);
+    const Turn next = m_.next_for_crew(turn);
     At storing = fetching_;
     storing.offset = offsets_[0];
     if (is_real(turn)) sweep_.store(a_, storing);
-    if (plan_.slices > 1) park(turn.slice), unpark(next.slice);
+    if (parks()) park(turn.slice), unpark(next.slice);
     sweep_.prepare();
-    fetch(next.next(plan_.slices));
-    warmer_.run(turn, next);
+    fetch(m_.next_for_crew(next));
+    warmer_.run(turn, m_.ends_crews_pass(turn));
     __syncwarp();
     return next;
   }
@@ -99,15 +99,16 @@ class UnitPair {
   __device__ void fetch(Turn turn) {
     is_real(turn) ? sweep_.fetch(a_, fetching_) : sweep_.skip();
     offsets_[0] = offsets_[1], offsets_[1] = fetching_.offset;
-    const Move move = turn.slice + 1 == plan_.slices ? to_next_pass_ : to_next_slice_;
+    const Move move = m_.ends_crews_pass(turn) ? to_next_pass_ : to_next_slice_;
     fetching_.row += move.rows, fetching_.offset += move.offset;
   }
 
   __device__ void find_rows(const Walk& walk, int unit) {
     const int64_t slice_rows = kSlice * a_.shape.directions * a_.shape.steps;
     const auto move = [&](int64_t rows) { return Move{settled(rows), settled(rows * a_.shape.hidden)}; };
-    fetching_ = {a_.shape, walk.row(-Sweep::kFirstStepPass), unit};
-    to_next_slice_ = move(slice_rows), to_next_pass_ = move(walk.stride - (plan_.slices - 1) * slice_rows);
+    fetching_ = {a_.shape, walk.row(-Sweep::kFirstStepPass) + m_.crew * slice_rows, unit};
+    to_next_slice_ = move(m_.crews * slice_rows);
+    to_next_pass_ = move(walk.stride - (plan_.slices - m_.crews) * slice_rows);
   }
 
   __device__ void find_places(int own, int lane_sequence) {
@@ -120,7 +121,7 @@ class UnitPair {
                             element % kChunk * uint32_t(sizeof(T)));
     }
     sums_at_ = settled(partial_offset(plan_.units, Sweep::kSums, own / 4, lane_sequence) + own % 4 * 4);
-    carries_ = settled(m_.shared + plan_.carries_at + cell_thread() * Sweep::kCarried * uint32_t(sizeof(V)));
+    carries_ = settled(m_.shared + plan_.carries_at + cell_thread() * kParked * uint32_t(sizeof(V)));
 
     sources_ = plan_.split * plan_.depth_warps;
     source_stride_ = settled(Sweep::kSums * plan_.units * kSlice * 4);
@@ -163,9 +164,8 @@ class UnitPair {
   }
 
   // Slices that are not running keep their carry in shared memory.
-  __device__ uint32_t parked(int slice) const {
-    return carries_ + slice * (Sweep::kCarried * kSlice * 4) * plan_.units;
-  }
+  __device__ bool parks() const { return plan_.slices > m_.crews; }
+  __device__ uint32_t parked(int slice) const { return carries_ + slice * (kParked * kSlice * 4) * plan_.units; }
   __device__ void park(int slice) const {
     if (!takes_part_) return;
 #pragma unroll

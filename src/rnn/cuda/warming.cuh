@@ -30,14 +30,14 @@ class Warmer {
     const bool exists = next_ && units > 0 && item < a.shape.batch;
     slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, kSlice), m.plan.slices) : 0);
     passes_ = settled(greater<int>(a.shape.steps + Sweep::kFirstStepPass - kAhead, 0));
-    next_ += walk.row(kAhead - Sweep::kFirstStepPass) * row_bytes;
-    to_next_slice_ = settled(slice_rows * row_bytes);
-    to_next_pass_ = settled((walk.stride - (m.plan.slices - 1) * slice_rows) * row_bytes);
+    next_ += (walk.row(kAhead - Sweep::kFirstStepPass) + m.crew * slice_rows) * row_bytes;
+    to_next_slice_ = settled(m.crews * slice_rows * row_bytes);
+    to_next_pass_ = settled((walk.stride - (m.plan.slices - m.crews) * slice_rows) * row_bytes);
   }
 
-  __device__ void run(Turn turn, Turn next) {
+  __device__ void run(Turn turn, bool ends_pass) {
     if (turn.slice < slices_ && turn.pass < passes_) prefetch_to_l2(next_), prefetch_to_l2(next_ + last_);
-    next_ += next.slice == 0 ? to_next_pass_ : to_next_slice_;
+    next_ += ends_pass ? to_next_pass_ : to_next_slice_;
   }
 
  private:
