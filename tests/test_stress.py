@@ -64,20 +64,17 @@ def test_a_command_buffer_replays_two_persistent_kernels(scheduling):
 
 
 def test_calls_grow_no_memory():
-    def in_use():
+    def in_use_after(calls):
+        for _ in range(calls // 100):
+            for name in ("lstm grid", "graph_attention", "banded conv", "dropout"):
+                checksums(name, 25)
         with open("/proc/self/statm") as statm:
             return jax.devices()[0].memory_stats()["bytes_in_use"], int(statm.read().split()[1]) * 4096
 
-    def call(times):
-        for _ in range(times // 100):
-            for name in ("lstm grid", "graph_attention", "banded conv", "dropout"):
-                checksums(name, 25)
-
-    call(1000)
-    device, host = in_use()
-    call(10_000)
-    assert in_use()[0] <= device
-    assert in_use()[1] < host + (4 << 20)
+    # Under plain JAX too, the process grows by a few MiB in some rounds. A leak would show in all.
+    growth = np.diff([in_use_after(calls) for calls in (1000, *[10_000] * 6)], axis=0)
+    assert growth[:, 0].max() <= 0
+    assert growth[:, 1].min() < 1 << 20
 
 
 def test_running_out_of_memory_raises_and_the_next_call_works():
