@@ -36,6 +36,10 @@ def xla_reduce(segment: Callable[..., jax.Array], graph: jg.Graph, x: jax.Array,
     return jnp.where(jnp.isneginf(sums), 0, sums).astype(x.dtype)
 
 
+def attention_arguments(nodes: int) -> Callable[[str], tuple[jax.Array, ...]]:
+    return random_arrays((nodes, HEADS, FEATURES // HEADS), (nodes, HEADS), (nodes, HEADS))
+
+
 def attention_by_parts(graph: jg.Graph, values: jax.Array, senders: jax.Array, receivers: jax.Array) -> jax.Array:
     """The reference takes too much memory on the large graphs."""
     weights = jg.edge_softmax(graph, jax.nn.leaky_relu(jg.send_uv(graph, senders, receivers), 0.2))
@@ -70,7 +74,7 @@ def graph_cases(name: str, nodes: int, edges: int) -> Iterator[Case]:
         f"weighted sum {name}", "float32", random_arrays(rows, (edges, 1)), jg.send_ue_recv, xla_sum, {"XLA": xla_sum}
     )
 
-    attention = random_arrays((nodes, HEADS, FEATURES // HEADS), (nodes, HEADS), (nodes, HEADS))
+    attention = attention_arguments(nodes)
     if name != "arxiv":
         yield case(f"attention {name}", "float32", attention, jg.graph_attention, attention_by_parts)
         return

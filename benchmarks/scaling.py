@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jaxgrad as jg
 from benchmarks import convolution, graph, recurrent
-from benchmarks.harness import Case, random_arrays
+from benchmarks.harness import Case
 from benchmarks.recurrent import DTYPES
 
 
@@ -20,7 +20,7 @@ def cases() -> Iterator[Case]:
             yield dataclasses.replace(case, reference=None, peers={}, foreign={})
 
     nodes, edges = graph.GRAPHS["arxiv"]
-    attention = random_arrays((nodes, graph.HEADS, graph.FEATURES // graph.HEADS), *[(nodes, graph.HEADS)] * 2)
+    attention = graph.attention_arguments(nodes)
     for name, denser in {"usual": 1, "10x edges": 10}.items():
         constants = (graph.skewed_graph(nodes, denser * edges),)
         yield Case(f"attention {name}", "float32", attention, jg.graph_attention, None, constants=constants)
