@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -48,7 +49,10 @@ def convolution_cases() -> Iterator[Case]:
 
 
 def graph_cases() -> Iterator[Case]:
-    for i, (nodes, degree, features) in enumerate(shapes(2, (100, 10**6), (1, 500), (1, 602))):
+    drawn = list(shapes(2, (100, 10**6), (1, 500), (1, 602)))
+    with ThreadPoolExecutor() as pool:  # each compiles a sort
+        graphs = [pool.submit(graph.skewed_graph, nodes, nodes * degree) for nodes, degree, _ in drawn]
+    for i, (nodes, degree, features) in enumerate(drawn):
         reduce, segment = [("sum", jax.ops.segment_sum), ("max", jax.ops.segment_max)][i % 2]
         xla = functools.partial(graph.xla_reduce, segment)
         yield Case(
@@ -58,5 +62,5 @@ def graph_cases() -> Iterator[Case]:
             functools.partial(jg.send_u_recv, reduce=reduce),
             xla,
             {"XLA": xla},
-            constants=(graph.skewed_graph(nodes, nodes * degree),),
+            constants=(graphs[i].result(),),
         )

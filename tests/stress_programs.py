@@ -25,10 +25,10 @@ def shaped(op, *shapes, dtype="float32"):
     return lambda: (op, [normal(np.random.default_rng(0), *shape, dtype=dtype) for shape in shapes])
 
 
-def on_graph(op, /, *shapes, **options):
+def on_graph(op, /, *shapes, nodes=500, **options):
     def make():
-        ends = (np.random.default_rng(0).random((2, 20_000)) ** 3 * 500).astype(int)
-        return shaped(functools.partial(op, jg.Graph.from_edges(*ends, 500), **options), *shapes)()
+        ends = (np.random.default_rng(0).random((2, 20_000)) ** 3 * nodes).astype(int)
+        return shaped(functools.partial(op, jg.Graph.from_edges(*ends, nodes), **options), *shapes)()
 
     return make
 
@@ -43,6 +43,7 @@ PROGRAMS = {
     "rnn stepwise": recurrent("tanh", "stepwise", 5, 50, "float32"),
     "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
     "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
+    "send_u_recv in two launches": on_graph(jg.send_u_recv, (50_000, 33), nodes=50_000),
     "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
     "send_e_recv": on_graph(jg.send_e_recv, (20_000, 3), reduce="mean"),
     "edge_softmax": on_graph(jg.edge_softmax, (20_000, 4)),

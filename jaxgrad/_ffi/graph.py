@@ -1,6 +1,7 @@
 """The graph ops as kernels. Each backward pass is a gather too, over the index by sender or the caller's edges."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,9 @@ from jaxgrad._ffi.operation import Operation
 from jaxgrad.graph import Graph
 from jaxgrad.reference import graph as reference
 from jaxgrad.reference.dropout import Noise
+
+# Up to so many edges times features, dividing by the ties at each edge is quicker than a launch that does it for each node.
+_LAUNCH_IN_MESSAGES = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +55,19 @@ class MessagePassing(Operation):
         return results["out"].astype(inputs[0].dtype), results if save else None
 
     def backward(self, inputs: Any, constants: Graph, residuals: Any, cotangents: jax.Array) -> tuple[jax.Array, ...]:
-        g = cotangents
-        if residuals or self.reduce == "mean":
-            shares = residuals["extra"] if residuals else along_rows(constants.in_degrees, g)
-            g = (g / jnp.maximum(shares, 1).astype(wide(g.dtype))).astype(g.dtype)
-        return tuple(self._gradient(side, inputs, constants, residuals, (g, self._to)) for side in range(len(inputs)))
+        def gradients(g: jax.Array, **extremes: Operand) -> tuple[jax.Array, ...]:
+            return tuple(self._gradient(i, inputs, constants, extremes, (g, self._to)) for i in range(len(inputs)))
+
+        def divided(by: jax.Array) -> jax.Array:
+            return (cotangents / jnp.maximum(by, 1).astype(wide(cotangents.dtype))).astype(cotangents.dtype)
+
+        if not residuals:
+            is_mean = self.reduce == "mean"
+            return gradients(divided(along_rows(constants.in_degrees, cotangents)) if is_mean else cotangents)
+        extreme, ties = (residuals["out"], "receiver"), residuals["extra"]
+        if self.roles == ("sender",) and constants.num_edges * math.prod(ties.shape[1:]) <= _LAUNCH_IN_MESSAGES:
+            return gradients(cotangents, p=extreme, q=(ties, "receiver"))
+        return gradients(divided(ties), p=extreme)
 
     @property
     def _to(self) -> str:
@@ -68,11 +80,11 @@ class MessagePassing(Operation):
     def _operands(self, inputs: tuple[jax.Array, ...]) -> dict[str, Operand]:
         return dict(zip("ab", zip(inputs, self.roles, strict=True), strict=False))
 
-    def _gradient(self, side: int, inputs: Any, graph: Graph, extremes: Any, g: Operand) -> jax.Array:
+    def _gradient(self, side: int, inputs: Any, graph: Graph, extremes: dict[str, Operand], g: Operand) -> jax.Array:
         x, to, op, operands = inputs[side], self.roles[side], self._elementwise, self._operands(inputs)
         if extremes or (op == "div" and side == 1):
             call = GraphCall(("left_gradient", "right_gradient")[side], to, op)
-            operands |= {"g": g} | ({"p": (extremes["out"], "receiver")} if extremes else {})
+            operands |= {"g": g} | extremes
         elif op in ("mul", "div"):
             call, operands = GraphCall("message", to, op), {"a": g, "b": operands["ba"[side]]}
         else:

@@ -46,8 +46,9 @@ auto with_reducer(const Arguments<typename L::T>& x, F f) {
     default:
       const bool from_neighbours =
           x.a.role == Role::kOwn && x.g.role == Role::kNeighbour && x.p.role == Role::kNeighbour;
-      return copies && from_neighbours && is_full(x.g) && is_full(x.p) ? f(kType<Sum<Chosen<L>>>)
-                                                                       : f(kType<Sum<Gradient<L>>>);
+      if (!copies || !from_neighbours || !is_full(x.g) || !is_full(x.p)) return f(kType<Sum<Gradient<L>>>);
+      const bool divides = is_full(x.q) && x.q.role == Role::kNeighbour;
+      return divides ? f(kType<Sum<Chosen<L, true>>>) : f(kType<Sum<Chosen<L, false>>>);
   }
 }
 

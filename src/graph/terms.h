@@ -101,27 +101,33 @@ struct Product : TermBase<L> {
   }
 };
 
-// g from the neighbours whose extreme, p, is this node's a.
-template <class L>
+// g from the neighbours whose extreme, p, is this node's a. With kDivides, it is shared among q ties.
+template <class L, bool kDivides>
 struct Chosen : TermBase<L> {
   using B = TermBase<L>;
   struct Fetched {
     typename B::Narrow::Fetched g;
-    typename B::Widened::Fetched extreme;
+    typename B::Widened::Fetched extreme_and_ties[1 + kDivides];
   };
   typename B::Narrow a, g;
-  typename B::Widened extreme;
+  typename B::Widened extreme, ties;
   typename B::V own;
 
   Chosen() = default;
   JAXGRAD_INLINE Chosen(const Arguments<typename B::T>& x, int64_t item, int feature)
-      : a(x.a, x.features, item, feature), g(x.g, x.features, item, feature), extreme(x.p, x.features, item, feature) {}
+      : a(x.a, x.features, item, feature), g(x.g, x.features, item, feature), extreme(x.p, x.features, item, feature) {
+    if (kDivides) ties = {x.q, x.features, item, feature};
+  }
   JAXGRAD_INLINE void visit(int32_t node) { own = a.widen_known(a.fetch_from(a.row(node))); }
   JAXGRAD_INLINE Fetched fetch(const Edge& e) const {
-    return {g.fetch_from(g.row(e.neighbour)), extreme.fetch_from(extreme.row(e.neighbour))};
+    Fetched f{g.fetch_from(g.row(e.neighbour)), {extreme.fetch_from(extreme.row(e.neighbour))}};
+    if constexpr (kDivides) f.extreme_and_ties[1] = ties.fetch_from(ties.row(e.neighbour));
+    return f;
   }
   JAXGRAD_INLINE typename B::V value(const Fetched& f) const {
-    return L::where(own == extreme.widen_known(f.extreme), g.widen_known(f.g), typename B::V{});
+    typename B::V share = g.widen_known(f.g);
+    if constexpr (kDivides) share = L::divide(share, ties.widen_known(f.extreme_and_ties[1]));
+    return L::where(own == extreme.widen_known(f.extreme_and_ties[0]), share, typename B::V{});
   }
 };
 

@@ -200,6 +200,16 @@ def test_a_star_with_a_million_spokes():
     assert_close(attended.ravel(), (weights * x).sum(0) / weights.sum(0))
 
 
+def test_a_graph_too_large_for_one_launch():
+    rng, nodes = np.random.default_rng(0), 50_000
+    graph = jg.Graph.from_edges(*(rng.random((2, 520_000)) ** 4 * nodes).astype(int), nodes)
+
+    def run(x, y, implementation):
+        return [jg.send_u_recv(graph, v, r, implementation=implementation) for v, r in ((x, "sum"), (y, "max"))]
+
+    assert_matches_reference(run, (values(rng, nodes, (33,), "float32"),) * 2)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_thousands_of_16_bit_ones(dtype):
     graph = jg.Graph.from_edges(np.zeros(6144, int), np.zeros(6144, int), 1)

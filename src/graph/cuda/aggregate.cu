@@ -1,5 +1,7 @@
 // The one aggregation schedule. A team of threads takes one node through one slice of the features: its lanes lie
 // across the features, and its ways take turns at the edges. Nothing is added in an order that could vary.
+#include <cooperative_groups.h>
+
 #include "graph/choice.h"
 #include "graph/cuda/lanes.cuh"
 #include "graph/launch.h"
@@ -7,12 +9,19 @@
 namespace jaxgrad::graph {
 namespace {
 
+// First each team takes the run of a hub's edges that starts at one cut. Then each takes one node, up to its first cut
+// if it is a hub, and merges in the runs.
+enum Phase { kCuts, kNodes, kPhases };
+
 struct Teams {
   int lane_bits, way_bits;
   int vectors, slices;
   uint32_t blocks;  // for one slice of one item
-  int64_t cuts;
+  int64_t all_blocks, cuts;
 };
+
+template <class Reducer>
+constexpr int kBlocksAProcessor = sizeof(typename Reducer::State) <= 16 ? 8 : 5;
 
 template <class State>
 __device__ State from_lane(const State& state, int distance) {
@@ -39,17 +48,14 @@ __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t n
   return state;
 }
 
-// Runs twice. First each team takes the run of a hub's edges that starts at one cut. Then each takes one node, up to
-// its first cut if it is a hub, and merges in the runs.
 template <class Reducer, class T>
-__global__ __launch_bounds__(kBlock, sizeof(typename Reducer::State) <= 16 ? 8 : 5) void aggregate(
-    const __grid_constant__ Arguments<T> a, Teams teams, Hubs hubs, bool on_cuts) {
+__device__ void run_block(const Arguments<T>& a, const Teams& teams, const Hubs& hubs, bool on_cuts, uint32_t block) {
   using State = typename Reducer::State;
   const int lanes = 1 << teams.lane_bits, ways = 1 << teams.way_bits;
-  const uint32_t outer = quotient_if_any(blockIdx.x, teams.blocks), item = quotient_if_any(outer, teams.slices),
+  const uint32_t outer = quotient_if_any(block, teams.blocks), item = quotient_if_any(outer, teams.slices),
                  group = quotient_if_any(item, a.batch);
   const int64_t team =
-      (int64_t(blockIdx.x - outer * teams.blocks) * kBlock + threadIdx.x) >> (teams.lane_bits + teams.way_bits);
+      (int64_t(block - outer * teams.blocks) * kBlock + threadIdx.x) >> (teams.lane_bits + teams.way_bits);
   const int vector = (outer - item * teams.slices) * lanes + (threadIdx.x & (lanes - 1)),
             way = threadIdx.x >> teams.lane_bits & (ways - 1);
   const Segments segments(a, group);
@@ -83,6 +89,26 @@ __global__ __launch_bounds__(kBlock, sizeof(typename Reducer::State) <= 16 ? 8 :
   if (is_hub) runs[team * teams.vectors] = state;
 }
 
+template <class Reducer, class T>
+__global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate(const __grid_constant__ Arguments<T> a,
+                                                                                Teams teams, Hubs hubs, Phase phase) {
+  run_block<Reducer>(a, teams, hubs, phase == kCuts, blockIdx.x);
+}
+
+// Both phases in one cooperative launch, for a graph so small that a launch takes longer than its work. The loops cost
+// registers, which a large graph needs for more blocks.
+template <class Reducer, class T>
+__global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate_at_once(
+    const __grid_constant__ Arguments<T> a, const __grid_constant__ Pack<Teams, kPhases> teams, Hubs hubs) {
+#pragma unroll 1
+  for (int phase = kCuts; phase < kPhases; ++phase) {
+    if (phase == kNodes) cooperative_groups::this_grid().sync();
+#pragma unroll 1
+    for (uint32_t block = blockIdx.x; block < uint32_t(teams[phase].all_blocks); block += gridDim.x)
+      run_block<Reducer>(a, teams[phase], hubs, phase == kCuts, block);
+  }
+}
+
 // Slices run one after another. Where a narrow slice of the neighbours' rows fits L2 and whole rows do not, it is read
 // from device memory once. Rows of edges are read once anyway, and with few edges a node, each slice's
 // start costs more than it saves.
@@ -112,25 +138,39 @@ void widen_teams(Teams& teams, int64_t count, int turns_a_chunk, int vector_byte
 }
 
 template <class Reducer, class T>
-Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+Teams form_teams(const Arguments<T>& a, int chunk, Phase phase) {
   constexpr int kAtOnce = kEdgesAtOnce<Reducer>, kVectorBytes = Reducer::Lanes::kCount * sizeof(T);
-  const int chunk = 1 << hubs.chunk_bits;
   Teams teams{.vectors = a.features.count / Reducer::Lanes::kCount,
               .cuts = a.edges > chunk ? ceil_div(a.edges, chunk) : 0};
-  if (a.items() * teams.cuts * teams.vectors * int64_t(sizeof(typename Reducer::State)) > hubs.bytes)
+  const int64_t count = phase == kCuts ? teams.cuts : a.index.nodes,
+                edges_a_team = phase == kCuts ? chunk : a.edges / a.index.nodes;
+  teams.lane_bits = choose_lane_bits(a, teams.vectors, kVectorBytes);
+  teams.way_bits = bits_for(edges_a_team / (4 * kAtOnce), 5 - teams.lane_bits);
+  widen_teams(teams, a.items() * count, chunk / kAtOnce, kVectorBytes);
+  teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
+  teams.blocks = ceil_div(count << (teams.lane_bits + teams.way_bits), kBlock);
+  teams.all_blocks = a.items() * teams.slices * teams.blocks;
+  return teams;
+}
+
+template <class Reducer, class T>
+Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+  const auto teams =
+      generate<kPhases>([&](int phase) { return form_teams<Reducer>(a, 1 << hubs.chunk_bits, Phase(phase)); });
+  const Teams &cuts = teams[kCuts], &nodes = teams[kNodes];
+  if (a.items() * cuts.cuts * cuts.vectors * int64_t(sizeof(typename Reducer::State)) > hubs.bytes)
     return "too little scratch";
 
-  for (const bool on_cuts : {true, false}) {
-    const int64_t count = on_cuts ? teams.cuts : a.index.nodes,
-                  edges_a_team = on_cuts ? chunk : a.edges / a.index.nodes;
-    teams.lane_bits = choose_lane_bits(a, teams.vectors, kVectorBytes);
-    teams.way_bits = bits_for(edges_a_team / (4 * kAtOnce), 5 - teams.lane_bits);
-    widen_teams(teams, a.items() * count, chunk / kAtOnce, kVectorBytes);
-    teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
-    teams.blocks = ceil_div(count << (teams.lane_bits + teams.way_bits), kBlock);
-    JAXGRAD_TRY(launch(aggregate<Reducer, T>, {a.items() * teams.slices * teams.blocks, kBlock}, stream, a, teams, hubs,
-                       on_cuts));
-  }
+  constexpr int kMostRounds = 16;  // of resident blocks, in one launch
+  DeviceLimits device;
+  JAXGRAD_TRY(device_limits(-1, device));
+  const int64_t resident = device.processors * kBlocksAProcessor<Reducer>,
+                most = greater(cuts.all_blocks, nodes.all_blocks);
+  if (cuts.all_blocks > 0 && most <= kMostRounds * resident)
+    return launch(aggregate_at_once<Reducer, T>,
+                  {.blocks = lesser(most, resident), .threads = kBlock, .cooperative = true}, stream, a, teams, hubs);
+  for (const Phase phase : {kCuts, kNodes})
+    JAXGRAD_TRY(launch(aggregate<Reducer, T>, {teams[phase].all_blocks, kBlock}, stream, a, teams[phase], hubs, phase));
   return nullptr;
 }
 
