@@ -43,6 +43,8 @@ class Timer:
         estimate = self.run(1)
         calls = min(100, 1 + int(15 / estimate))
         while True:
+            if not ON_GPU:
+                time.sleep(0.03)  # the last program's idle threads spin for a while, on the same cores
             if calls > 1:
                 self.run(1)  # another program has had the caches
             yield estimate if estimate > 1000 else self.run(calls)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from jaxgrad.types import RNNWeights
 _DEAD, _CLEAR = 1, 2
 _ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
 _CUBLAS_WORKSPACE = 32 << 20
-_COSTLY_TO_COPY = 256  # the hidden size from which padding and packing the weights outweigh a step on the CPU
+_COSTLY_TO_COPY = {"cpu": 256, "cuda": 1024}  # the hidden size from which padding the weights outweighs a step
 
 wanted_schedule = contextvars.ContextVar("wanted_schedule", default="any")
 
@@ -68,12 +69,13 @@ class Recurrent(Operation):
     is_data = (Inputs(x=True, weights=False, states=True, thresholds=False), Constants(controls=True, spiking=False))  # type: ignore[arg-type]
 
     def prefers_reference(self, platform: str, inputs: Inputs) -> bool:
-        """A single step has nothing sequential in it: XLA does it in fewer launches, and without copying weights."""
-        steps, hidden = inputs.x.shape[-2], inputs.states[0][0].shape[-1]
+        """XLA does a single step in fewer launches, and a few steps in less time than padding large weights takes."""
+        (*batch, steps, _), hidden = inputs.x.shape, inputs.states[0][0].shape[-1]
+        copies_weights = hidden % HIDDEN_MULTIPLE != 0 and hidden >= _COSTLY_TO_COPY[platform]
+        outweighs_batch = copies_weights and hidden >= 4 * math.prod(batch)
         if platform == "cuda":
-            return steps == 1
-        steps_to_repay_copies = 8 if hidden % HIDDEN_MULTIPLE else 2
-        return self.cell != "egru" and hidden >= _COSTLY_TO_COPY and steps < steps_to_repay_copies
+            return steps <= (2 if outweighs_batch else 1)
+        return self.cell != "egru" and steps <= (7 if outweighs_batch else 4 if copies_weights else 1)
 
     @property
     def name(self) -> str:

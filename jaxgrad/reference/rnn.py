@@ -111,5 +111,7 @@ def over_time(step: Step, x: jax.Array, state: State, controls: Controls, *, rev
         return keep(uncut, state) if reverse else state, keep(live, outputs)
 
     inputs = jax.tree.map(lambda a: jnp.moveaxis(a, -2, 0), (x, live, uncut, controls.zoneout_mask))
-    state, outputs = jax.lax.scan(body, vary_together(state, like=inputs), inputs, reverse=reverse)
+    # Without a loop, XLA sees when a backward pass repeats the forward one, and drops the unused products.
+    is_short = x.shape[-2] in (2, 3, 4)
+    state, outputs = jax.lax.scan(body, vary_together(state, like=inputs), inputs, reverse=reverse, unroll=is_short)
     return tuple(jnp.moveaxis(y, 0, -2) for y in outputs), state

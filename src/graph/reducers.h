@@ -62,7 +62,7 @@ struct Extreme : Term {
   }
 
   JAXGRAD_INLINE void finish(const Arguments<typename L::T>& x, const Target& to, const State& s) const {
-    store_result<L>(x, to.at(x.features), to.degree > 0 ? sign * s.best : V{});
+    store_result<L>(x, to.at(x.features), L::where(V{} + Real(to.degree) > 0, sign * s.best, V{}));
     if (x.extra) L::store(x.extra + to.at(x.features), s.ties);
   }
 };

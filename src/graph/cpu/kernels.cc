@@ -5,25 +5,26 @@
 namespace jaxgrad::graph {
 namespace {
 
-template <class Storage, int kBytes>
-struct Lanes : cpu::Simd<Storage, kBytes> {
+// A lone float fills a small vector. GCC would keep a vector of one in memory, and branch at each choice.
+template <class Storage, int kBytes,
+          class S = cpu::Simd<Storage, std::is_integral_v<Storage> ? kBytes : greater(kBytes, 16)>>
+struct Lanes : S {
+  static constexpr int kCount = kBytes / sizeof(Storage);
   using T = Storage;
-  using S = cpu::Simd<T, kBytes>;
   using V = typename S::V;
-  using Mask = typename S::Mask;
   template <class>
   using Fetched = V;
 
-  static JAXGRAD_INLINE V fetch(const T* from, bool spread) { return spread ? *from - V{} : S::load(from); }
+  static JAXGRAD_INLINE V fetch(const T* from, bool spread) {
+    return kCount == 1 || spread ? *from - V{} : S::load(from);
+  }
+  static JAXGRAD_INLINE void store(T* to, V x) { kCount == 1 ? void(*to = x[0]) : S::store(to, x); }
+  static JAXGRAD_INLINE T sum(V x) { return kCount == 1 ? x[0] : S::sum(x); }
   template <class>
   static JAXGRAD_INLINE V widen(V x, bool) {
     return x;
   }
   static JAXGRAD_INLINE T widen_one(T x) { return x; }
-  // On a single lane, the conditional operator would be a branch, and one that no processor can predict.
-  static JAXGRAD_INLINE V where(Mask mask, V a, V b) {
-    return S::kCount > 1 ? S::where(mask, a, b) : V((mask & Mask(a)) | (~mask & Mask(b)));
-  }
   static JAXGRAD_INLINE V divide(V a, V b) {
     if constexpr (std::is_integral_v<T>) return V{quotient(a[0], b[0])};
     return a / b;
@@ -141,7 +142,7 @@ void map_block(const Arguments<T>& a, const Cover& summed, int64_t item, int64_t
   using V = typename L::V;
   const Features& features = a.features;
   const int64_t graph = item / a.batch * a.edges + begin;
-  V sums[kMapBlock], lane;
+  V sums[kMapBlock], lane = {};
   for (int i = 0; i < count; ++i) sums[i] = V{};
   for (int i = 0; i < L::kCount; ++i) lane[i] = i;
   for (int v = 0; v < summed.vectors(); ++v) {

@@ -71,6 +71,7 @@ template <Isa kIsa, class Cell, class T, bool kBackward>
 Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
   constexpr int kColumns = kStrip<kIsa, T>, kLargestBand = 96, kRowsWorthPacking = 8;
   constexpr int kLeastShareBytes = 1 << 19, kLargestTeamBatch = 4;
+  constexpr int kCellInRows = 64, kProductsAWakening = 1 << 21;  // of the weights; of a thread
   using Sizes = SweepSizes<Cell, kBackward>;
   using Steps = Phases<kIsa, Cell, T, kBackward>;
   const Shape& shape = a.shape;
@@ -81,8 +82,10 @@ Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
                 shares = int64_t(depth) * columns * sizeof(T) / kLeastShareBytes;
   const int64_t largest_team = lesser(shares, workers.count() / shape.layers());
   const int team = shape.batch <= kLargestTeamBatch && shape.batch <= largest_team ? largest_team : 1;
-  const int64_t rounds = ceil_div(sequences, workers.count() * kLargestBand);
-  const int64_t bands = team > 1 ? 1 : lesser(shape.batch, ceil_div(rounds * workers.count(), shape.layers()));
+  const double products = double(sequences) * shape.steps * (depth + kCellInRows) * columns;
+  const int64_t threads = std::clamp<double>(products / kProductsAWakening, 1, workers.count());
+  const int64_t rounds = ceil_div(sequences, threads * kLargestBand);
+  const int64_t bands = team > 1 ? 1 : lesser(shape.batch, ceil_div(rounds * threads, shape.layers()));
   const int64_t largest = ceil_div(shape.batch, bands);
 
   const bool packs = (largest > 1 || !Cell::kSparse) && shape.batch * shape.steps >= kRowsWorthPacking;
