@@ -22,6 +22,7 @@ from helpers import (
 )
 
 import jaxgrad as jg
+from jaxgrad._ffi.library import HAS_CUDA
 
 IMPLEMENTATIONS = ["kernel", "reference"]
 
@@ -197,28 +198,46 @@ def test_threads_share_a_large_layer(cell, batch, steps, hidden):
     assert_matches_reference(op, rnn_arguments(cell, (batch,), steps, hidden))
 
 
-@pytest.mark.cpu
-@pytest.mark.parametrize(
-    ("cell", "steps", "hidden", "is_kernel"),
-    [
-        ("gru", 1, 255, True),
-        ("gru", 1, 256, False),
-        ("gru", 2, 256, True),
-        ("gru", 7, 257, False),
-        ("egru", 1, 256, True),
-    ],
-)
-def test_the_default_for_a_few_steps_on_the_cpu(cell, steps, hidden, is_kernel):
-    program = jax.jit(RNN_OPS[cell]).lower(*rnn_arguments(cell, (1,), steps, hidden)).compile().as_text()
-    assert ('custom_call_target="jaxgrad' in program) == is_kernel
-
-
 def test_inference_writes_no_residuals():
     x, weights, _ = rnn_arguments("lstm", (3,), 7, 16)
     op = functools.partial(jg.lstm, weights=weights, implementation="kernel")
     saved = "1x3x7x1x80xf32"
     assert saved not in jax.jit(op).lower(x).as_text()
     assert saved in jax.jit(jax.grad(lambda x: op(x)[0].sum())).lower(x).as_text()
+
+
+@pytest.mark.parametrize(
+    ("platform", "cell", "batch", "hidden", "first_kernel_step"),
+    [
+        ("cpu", "lstm", 2, 20, 2),
+        ("cpu", "lstm", 2, 256, 2),
+        ("cpu", "gru", 100, 257, 5),
+        ("cpu", "gru", 2, 257, 8),
+        ("cpu", "egru", 2, 257, 1),
+        ("cuda", "gru", 300, 1025, 2),
+        ("cuda", "gru", 2, 1025, 3),
+    ],
+)
+def test_both_passes_of_a_short_default_call_make_one_choice(platform, cell, batch, hidden, first_kernel_step):
+    if platform == "cuda" and not HAS_CUDA:
+        pytest.skip("built without CUDA")
+    for steps in range(max(first_kernel_step - 1, 1), first_kernel_step + 1):
+        gradient = jax.jit(jax.grad(lambda *arguments: jax.tree.leaves(RNN_OPS[cell](*arguments))[0].sum(), 1))
+        text = (
+            gradient.trace(*rnn_arguments(cell, (batch,), steps, hidden))
+            .lower(lowering_platforms=(platform,))
+            .as_text()
+        )
+        assert [f"@jaxgrad_rnn_{way}" in text for way in ("forward", "backward")] == [steps == first_kernel_step] * 2
+
+
+@pytest.mark.cpu
+def test_a_short_default_call_does_not_repeat_its_forward_pass():
+    def flops(implementation):
+        step = jax.value_and_grad(lambda *arguments: jg.gru(*arguments, implementation=implementation)[0].sum(), 1)
+        return jax.jit(step).lower(*rnn_arguments("gru", (2,), 3, 257)).compile().cost_analysis()["flops"]
+
+    assert flops(None) <= 1.05 * flops("reference")
 
 
 X, WEIGHTS, STATE = rnn_arguments("lstm", (2,), 3, 4)
