@@ -61,6 +61,7 @@ void define_rnn_plans(nb::module_& m) {
       .def_ro("blocks", &Plan::blocks)
       .def_ro("units", &Plan::units)
       .def_ro("slices", &Plan::slices)
+      .def_ro("width", &Plan::width)
       .def_ro("helpers", &Plan::helpers)
       .def_ro("cluster", &Plan::cluster)
       .def_ro("teams_a_layer", &Plan::teams_a_layer)

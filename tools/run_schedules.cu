@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 #include <set>
+#include <tuple>
 
 #include "common/cuda/launch.cuh"
 #include "rnn/cuda/launch.h"
@@ -13,7 +14,7 @@ namespace {
 
 using jaxgrad::cuda::failure_of;
 
-constexpr int kSteps = 10, kDirections = 2;  // enough steps to go round the grid's ring
+constexpr int kSteps = kMailboxSlots + 2, kDirections = 2;  // enough steps to go round the grid's ring
 
 void check(Failure failure) {
   if (failure) fprintf(stderr, "%s\n", failure), exit(1);
@@ -76,9 +77,9 @@ void run(const DeviceLimits& device, int batch, int hidden) {
   };
 
   const Problem problem{kDirections, batch, kSteps, hidden, Cell::kGates, Sizes::kCarried, sizeof(T), kBackward};
-  std::set<std::pair<Schedule, bool>> kernels;
+  std::set<std::tuple<Schedule, bool, bool>> kernels;
   for (const Plan& chosen : candidates(problem, device)) {
-    if (!kernels.emplace(chosen.schedule, chosen.helpers).second) continue;
+    if (!kernels.emplace(chosen.schedule, chosen.helpers, chosen.width < kSlice).second) continue;
     check(Launcher::persistent(a, chosen, false, m.result<uint8_t>(scratch_bytes(problem)), nullptr));
     report(chosen);
   }

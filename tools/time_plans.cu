@@ -70,16 +70,16 @@ template <class Cell, class T, bool kBackward>
 void report(const DeviceLimits& device, int most, int batch, int hidden) {
   const Problem problem{1,         batch,    256, hidden, Cell::kGates, SweepSizes<Cell, kBackward>::kCarried,
                         sizeof(T), kBackward};
-  std::map<std::tuple<Schedule, int, int, int, bool>, int> tilings;
+  std::map<std::tuple<Schedule, int, int, int, int, bool>, int> tilings;
   int rank = 0;
   for (const Plan& p : candidates(problem, device)) {
-    if (++tilings[{p.schedule, p.units, p.split, p.slices, p.helpers}] > kTilingsEach) continue;
+    if (++tilings[{p.schedule, p.units, p.split, p.slices, p.width, p.helpers}] > kTilingsEach) continue;
     const auto time = [&](int steps) { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
     const float few = lesser(time(kFewSteps), time(kFewSteps)),
                 step = (time(kManySteps) - few) / (kManySteps - kFewSteps);
-    printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.1f,%.3f\n", Cell::kGates, problem.carried,
+    printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.1f,%.3f\n", Cell::kGates, problem.carried,
            int(sizeof(T)), kBackward, batch, hidden, rank, p.schedule == Schedule::kGrid, p.blocks, p.units, p.slices,
-           p.helpers, p.operand_slots, p.split, p.row_warps, p.depth_warps, p.row_panels, p.depth_panels,
+           p.width, p.helpers, p.operand_slots, p.split, p.row_warps, p.depth_warps, p.row_panels, p.depth_panels,
            int(p.teams_a_launch), p.shared_bytes, few - kFewSteps * step, step);
     if (++rank == most) return;
   }
@@ -101,9 +101,8 @@ int main(int count, char** words) {
   for (int resident : device.clusters) fprintf(stderr, "%d ", resident);
   fprintf(stderr, "clusters of each size\n");
   puts(
-      "gates,carried,bytes,backward,batch,hidden,rank,grid,blocks,units,slices,helpers,operand_slots,split,row_warps,"
-      "depth_warps,row_panels,"
-      "depth_panels,teams_a_launch,shared_bytes,start_us,step_us");
+      "gates,carried,bytes,backward,batch,hidden,rank,grid,blocks,units,slices,width,helpers,operand_slots,split,"
+      "row_warps,depth_warps,row_panels,depth_panels,teams_a_launch,shared_bytes,start_us,step_us");
   for (int i = 2; i + 1 < count; i += 2) {
     const int most = atoi(words[1]), batch = atoi(words[i]), hidden = atoi(words[i + 1]);
     report_both<Lstm, BFloat16>(device, most, batch, hidden), report_both<Lstm, float>(device, most, batch, hidden);

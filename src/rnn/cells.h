@@ -31,6 +31,7 @@ struct BackwardStep {
   V saved[Cell::kSaved];
   V previous;
   V zoneout;
+  V slopes[Cell::kGates + 2];  // for linearise()
   V d_outputs[Cell::kOutputs];
   V d_state[Cell::kStates];  // updated in place, but for the path through the recurrent kernel
   V d_input[Cell::kGates];
@@ -46,6 +47,10 @@ struct CellDefaults {
   static constexpr bool kReadsPrevious = false;
   // Whether the fed-back state is mostly zero. Such a cell also defines needs_feedback.
   static constexpr bool kSparse = false;
+
+  // The part of the backward step that needs no gradient, and so can be done while the step waits for one.
+  template <class M, class Step>
+  static JAXGRAD_INLINE void linearise(Step&) {}
 };
 
 template <class M, class V>
@@ -73,18 +78,25 @@ struct Lstm : CellDefaults {
     s.outputs[0] = s.state[0] = apply_zoneout<M>(s.zoneout, s.state[0], o * M::tanh(s.state[1]));
   }
 
+  // The slopes of c in the first three gates, and of h in the last and in c.
+  template <class M, class V>
+  static JAXGRAD_INLINE void linearise(BackwardStep<Lstm, V>& s) {
+    const V i = s.saved[0], f = s.saved[1], g = s.saved[2], o = s.saved[3], old_c = s.saved[4];
+    const V squashed = M::tanh(f * old_c + i * g), open = s.zoneout * o;
+    s.slopes[0] = g * i * (1 - i);
+    s.slopes[1] = old_c * f * (1 - f);
+    s.slopes[2] = i * (1 - g * g);
+    s.slopes[3] = open * squashed * (1 - o);
+    s.slopes[4] = open * (1 - squashed * squashed);
+  }
+
   template <class M, class V>
   static JAXGRAD_INLINE void backward(BackwardStep<Lstm, V>& s) {
-    const V i = s.saved[0], f = s.saved[1], g = s.saved[2], o = s.saved[3], old_c = s.saved[4];
-    const V squashed = M::tanh(f * old_c + i * g);
-    const V d_h = s.d_state[0] + s.d_outputs[0], d_fresh = d_h * s.zoneout;
-    const V d_c = s.d_state[1] + d_fresh * (o * (1 - squashed * squashed));
-    s.d_input[0] = d_c * (g * i * (1 - i));
-    s.d_input[1] = d_c * (old_c * f * (1 - f));
-    s.d_input[2] = d_c * (i * (1 - g * g));
-    s.d_input[3] = d_fresh * (squashed * o * (1 - o));
+    const V d_h = s.d_state[0] + s.d_outputs[0], d_c = s.d_state[1] + d_h * s.slopes[4];
+    JAXGRAD_UNROLL
+    for (int g = 0; g < kGates; ++g) s.d_input[g] = (g < 3 ? d_c : d_h) * s.slopes[g];
     s.d_state[0] = d_h * (1 - s.zoneout);
-    s.d_state[1] = d_c * f;
+    s.d_state[1] = d_c * s.saved[1];
     share_gate_gradients(s);
   }
 };
@@ -128,16 +140,24 @@ struct Gru : CellDefaults {
     return apply_zoneout<M>(s.zoneout, old, z * old + (1 - z) * n);
   }
 
+  // The update's slopes in the three gates, in n's recurrent part, and in `old`.
+  template <class Step, class V>
+  static JAXGRAD_INLINE void linearise_update(Step& s, V old) {
+    const V r = s.saved[0], z = s.saved[1], n = s.saved[2], gated = s.saved[3], renewed = s.zoneout * (1 - z);
+    s.slopes[2] = renewed * (1 - n * n);
+    s.slopes[3] = s.slopes[2] * r;
+    s.slopes[0] = s.slopes[3] * (gated * (1 - r));
+    s.slopes[1] = renewed * z * (old - n);
+    s.slopes[4] = (1 - s.zoneout) + s.zoneout * z;
+  }
+
   // Returns the gradient of `old`.
   template <class Step, class V>
-  static JAXGRAD_INLINE V update_backward(Step& s, V old, V d_updated) {
-    const V r = s.saved[0], z = s.saved[1], n = s.saved[2], gated = s.saved[3];
-    const V d_fresh = d_updated * s.zoneout, d_n = d_fresh * ((1 - z) * (1 - n * n));
-    s.d_parameters[0] = s.d_recurrent[0] = s.d_input[0] = d_n * (gated * r * (1 - r));
-    s.d_parameters[1] = s.d_recurrent[1] = s.d_input[1] = d_fresh * ((old - n) * z * (1 - z));
-    s.d_parameters[2] = s.d_input[2] = d_n;
-    s.d_parameters[3] = s.d_recurrent[2] = d_n * r;
-    return d_updated * (1 - s.zoneout) + d_fresh * z;
+  static JAXGRAD_INLINE V update_backward(Step& s, V d_updated) {
+    JAXGRAD_UNROLL
+    for (int g = 0; g < kGates; ++g) s.d_parameters[g] = s.d_recurrent[g] = s.d_input[g] = d_updated * s.slopes[g];
+    s.d_parameters[3] = s.d_recurrent[2] = d_updated * s.slopes[3];
+    return d_updated * s.slopes[4];
   }
 
   template <class M, class V>
@@ -146,8 +166,13 @@ struct Gru : CellDefaults {
   }
 
   template <class M, class V>
+  static JAXGRAD_INLINE void linearise(BackwardStep<Gru, V>& s) {
+    linearise_update(s, s.previous);
+  }
+
+  template <class M, class V>
   static JAXGRAD_INLINE void backward(BackwardStep<Gru, V>& s) {
-    s.d_state[0] = update_backward(s, s.previous, s.d_state[0] + s.d_outputs[0]);
+    s.d_state[0] = update_backward(s, s.d_state[0] + s.d_outputs[0]);
   }
 };
 
@@ -186,6 +211,11 @@ struct Egru : CellDefaults {
   }
 
   template <class M, class V>
+  static JAXGRAD_INLINE void linearise(BackwardStep<Egru, V>& s) {
+    Gru::linearise_update(s, s.saved[kOldH]);
+  }
+
+  template <class M, class V>
   static JAXGRAD_INLINE void backward(BackwardStep<Egru, V>& s) {
     const V threshold = s.parameters[kThreshold], decay = s.parameters[kDecay];
     const V c = threshold - s.saved[kShortfall];
@@ -195,7 +225,7 @@ struct Egru : CellDefaults {
     const V d_margin = (s.d_outputs[2] + d_y * c - d_h * threshold) * surrogate<M>(s);
     s.d_parameters[kThreshold] = V{} - d_margin - d_h * events;
     s.d_state[0] = V{};
-    s.d_state[1] = Gru::update_backward(s, s.saved[kOldH], d_y * events + d_h + d_margin);
+    s.d_state[1] = Gru::update_backward(s, d_y * events + d_h + d_margin);
     s.d_state[2] = decay * d_trace;
   }
 };

@@ -26,6 +26,7 @@ void tile_product(const Problem& problem, Plan& p) {
   if (problem.precise) p.depth_panels = std::max(p.depth_panels, kRegisterPanels);
   p.operand_bytes = p.depth_warps * p.depth_panels * kPanelChunks * kSlice * kChunkBytes;
   p.partial_bytes = p.depth_warps * rows * kSlice * sizeof(float);
+  p.arriving_operand = p.part_bytes / kSlice * p.width, p.arriving_partials = p.partial_bytes / kSlice * p.width;
 }
 
 void lay_out_shared_memory(const Problem& problem, Plan& p) {
@@ -59,7 +60,7 @@ std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device,
   const int resident = (p.cluster ? device.clusters[p.cluster] * p.cluster : device.processors) / p.blocks;
   if (p.shared_bytes > device.shared_bytes || resident == 0) return {};
 
-  p.teams_a_layer = ceil_div(problem.batch, p.slices * kSlice);
+  p.teams_a_layer = ceil_div(problem.batch, p.slices * p.width);
   const int64_t teams = problem.layers * p.teams_a_layer;
   int64_t at_once = std::min<int64_t>(teams, resident);
   p.teams_a_launch = teams;  // the hardware queues clusters
@@ -96,9 +97,9 @@ std::string Plan::describe() const {
   if (schedule == Schedule::kStepwise) return "stepwise";
   using std::to_string;
   return (schedule == Schedule::kGrid ? "grid: " : "cluster: ") + to_string(blocks) + " blocks of " + to_string(units) +
-         " units, " + to_string(slices) + " slices, split " + to_string(split) + ", " + to_string(row_warps) + "x" +
-         to_string(depth_warps) + " warps of " + to_string(row_panels) + "x" + to_string(depth_panels) + " panels" +
-         (helpers ? ", with helpers" : "");
+         " units, " + to_string(slices) + " slices of " + to_string(width) + ", split " + to_string(split) + ", " +
+         to_string(row_warps) + "x" + to_string(depth_warps) + " warps of " + to_string(row_panels) + "x" +
+         to_string(depth_panels) + " panels" + (helpers ? ", with helpers" : "");
 }
 
 int64_t scratch_bytes(const Problem& problem) {
@@ -117,10 +118,17 @@ std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device)
   for (int units = chunk; units <= std::min(kMostUnits, problem.hidden); units += chunk) {
     const int blocks = ceil_div(problem.hidden, units);
     if (blocks > device.processors) continue;
-    if (blocks <= kLargestCluster) {
+    // Narrow slices make more teams, which each exchange less. Odd widths would send half sectors, and be slower.
+    for (int width : {kSlice, 6, 4, 2, 1}) {
+      if (blocks > kLargestCluster) break;
       const int split = problem.backward ? blocks : 1;
       add_tilings(problem, device,
-                  {.schedule = Schedule::kCluster, .blocks = blocks, .units = units, .split = split, .cluster = blocks},
+                  {.schedule = Schedule::kCluster,
+                   .blocks = blocks,
+                   .units = units,
+                   .width = width,
+                   .split = split,
+                   .cluster = blocks},
                   plans);
     }
     for (int split : {1, 2, 4, 8}) {

@@ -1,8 +1,8 @@
 // Chooses how a GPU runs one sweep. Plain C++, so it is tested without one.
 //
-// A team of blocks holds one layer's weights on chip and takes a few slices of 8 sequences through all steps. Each
-// block owns some units. At each pass it multiplies an operand (what the units sent) by its share of the weights, and
-// the owners add up the partial sums. docs/architecture.md has the whole picture.
+// A team of blocks holds one layer's weights on chip and takes a few slices of up to 8 sequences through all steps.
+// Each block owns some units. At each pass it multiplies an operand (what the units sent) by its share of the weights,
+// and the owners add up the partial sums. docs/architecture.md has the whole picture.
 #pragma once
 
 #include <cstdint>
@@ -22,8 +22,8 @@ inline constexpr int kPanelRows = 32, kPanelChunks = 8;       // a panel is what
 inline constexpr int kPanelBytes = kPanelRows * kPanelChunks * kChunkBytes;
 inline constexpr int kRegisterPanels = 4;  // of each warp; its others are in shared memory
 inline constexpr int kMostSlices = 8;
-inline constexpr int kMailboxSlots = 8;  // passes that the grid schedule's ring holds
-inline constexpr int kStagedSlots = 4;   // two for each crew
+inline constexpr int kMailboxSlots = 16;  // passes that the grid schedule's ring holds
+inline constexpr int kStagedSlots = 4;    // two for each crew
 // How many chunks a thread fetches from the grid's ring at once.
 inline constexpr int kCourierPieces = 12, kProductPieces = 4;
 
@@ -58,10 +58,11 @@ struct Plan {
   Schedule schedule = Schedule::kStepwise;
   double microseconds = 0;  // estimated, for the whole sweep
 
-  int blocks = 0;  // of a team
-  int units = 0;   // of a block
-  int slices = 0;  // of a team
-  int split = 0;   // blocks that share rows of the product, each with a part of its depth
+  int blocks = 0;      // of a team
+  int units = 0;       // of a block
+  int slices = 0;      // of a team
+  int width = kSlice;  // of a slice; only clusters have narrower ones
+  int split = 0;       // blocks that share rows of the product, each with a part of its depth
   int cluster = 0;
   int lead = 0;  // turns by which the products may run ahead of the cells
   bool helpers = false;
@@ -75,6 +76,8 @@ struct Plan {
   int part_bytes = 0;  // of what all blocks send, the part that one multiplies
   int operand_bytes = 0, operand_slots = 0;
   int partial_bytes = 0, partial_slots = 0;
+  // What arrives from a cluster in one turn, since a narrow slice leaves parts of a slot out.
+  int arriving_operand = 0, arriving_partials = 0;
   // Offsets in shared memory, which starts with the barriers.
   int operands_at = 0, partials_at = 0, staged_at = 0, carries_at = 0, panels_at = 0, shared_bytes = 0;
 

@@ -212,6 +212,7 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kOutputs; ++i) step_.d_outputs[i] = Lanes::now(Lanes::widen(d_outputs_[i]));
     if (Cell::kReadsPrevious) step_.previous = Lanes::now(Lanes::widen(previous_));
+    Cell::template linearise<Lanes>(step_);
   }
 
   // For sparse cells: zero where the prepared step ignores its sums.

@@ -15,8 +15,8 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
   const int warps = p.row_warps * p.depth_warps, panels = p.row_panels * p.depth_panels;
   const int spilled = std::max(panels - kRegisterPanels, 0) * warps;
   const int batches = ceil_div(p.split * p.depth_warps, problem.backward ? 8 : 2);
-  const double operand_kib = p.part_bytes / 1024.0,
-               travelling_kib = broadcast || p.cluster == 0 ? 0 : p.partial_bytes / 1024.0;
+  const double operand_kib = p.arriving_operand / 1024.0,
+               travelling_kib = broadcast || p.cluster == 0 ? 0 : p.arriving_partials / 1024.0;
   const bool couriers = grid && p.helpers;
   const int pieces_a_trip = couriers ? kCourierPieces * kCellThreads : kProductPieces * kProductThreads;
   const int trips = ceil_div(p.part_bytes, pieces_a_trip * kChunkBytes);

@@ -12,7 +12,7 @@ namespace jaxgrad::rnn::cuda {
 // For an LSTM that moves a half to a quarter of what gathering the gradients would.
 class OwnOperand {
  public:
-  static constexpr bool kGrid = false, kHasBarriers = false;
+  static constexpr bool kHasBarriers = false;
   static __device__ bool sums_travel(const Plan&) { return true; }
 
   __device__ OwnOperand(const Member& member, uint8_t*) : m_(member) {}
@@ -41,8 +41,9 @@ class Broadcast : public OwnOperand {
   static __device__ bool sums_travel(const Plan&) { return false; }
 
   __device__ Broadcast(const Member& member, uint8_t*) : OwnOperand(member, nullptr) {
-    const int pieces = m_.plan.sent_bytes / kChunkBytes, first_peer = cell_thread() / pieces;
-    piece_ = cell_thread() % pieces * kChunkBytes;
+    const int chunks = m_.plan.sent_bytes / kChunkStride, width = m_.plan.width, pieces = chunks * width;
+    const int piece = cell_thread() % pieces, first_peer = cell_thread() / pieces;
+    piece_ = operand_offset(m_.rank * chunks + piece / width, piece % width) - m_.rank * m_.plan.sent_bytes;
     peer_stride_ = kCellThreads / pieces;
     first_peer_ = first_peer < peer_stride_ ? first_peer : m_.plan.blocks;
   }
@@ -79,7 +80,7 @@ class Broadcast : public OwnOperand {
   }
 
   __device__ void release(Turn turn) const {
-    if (threadIdx.x == 0) expect_bytes(barrier(turn), m_.plan.blocks * m_.plan.sent_bytes);
+    if (threadIdx.x == 0) expect_bytes(barrier(turn), m_.plan.arriving_operand);
     __syncwarp();
   }
 

@@ -14,11 +14,9 @@ Failure Launcher<Cell, T, kBackward>::persistent(const Arguments<T, kBackward>& 
   } else {
     using Units = Sweep<Cell, Lanes<T>, kBackward>;
     const bool grid = plan.schedule == Schedule::kGrid;
-    using InCluster = std::conditional_t<kBackward, OwnOperand, Broadcast>;
     const auto kernel =
-        grid ? (plan.helpers ? persistent_sweep<Units, Mailbox<true>, true>
-                             : persistent_sweep<Units, Mailbox<false>, false>)
-             : (plan.helpers ? persistent_sweep<Units, InCluster, true> : persistent_sweep<Units, InCluster, false>);
+        grid ? (plan.helpers ? persistent_sweep<Units, true, true> : persistent_sweep<Units, true, false>)
+             : (plan.helpers ? persistent_sweep<Units, false, true> : persistent_sweep<Units, false, false>);
     const int64_t teams = a.shape.layers() * plan.teams_a_layer;
     for (int64_t first = 0; first < teams; first += plan.teams_a_launch) {
       if (grid) JAXGRAD_TRY(fill(scratch, kEmpty & 0xff, plan.mailbox_bytes(), stream));

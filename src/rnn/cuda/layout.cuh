@@ -16,13 +16,17 @@ __device__ inline uint32_t operand_offset(int chunk, int sequence) {
   return chunk * kChunkStride + (sequence ^ chunk % 8) * kChunkBytes;
 }
 
+// A lane's accumulators hold two neighbouring columns. A narrow slice needs only the first.
+__device__ inline int sequence_in_column(int column) { return column / 2 + column % 2 * 4; }
+__device__ inline int lane_sequence(int odd) { return sequence_in_column(threadIdx.x % 4 * 2 + odd); }
+
 // The product's rows go by (quad of units, gate, unit). One source's partial sums are
-// [sequence % 2][row / 4][sequence / 2][4 rows], as mma's accumulators hold them. This is the offset of 16 bytes.
+// [sequence / 4][row / 4][sequence % 4][4 rows], as mma's accumulators hold them. This is the offset of 16 bytes.
 inline constexpr int kGateStride = 64;
 
 __device__ inline uint32_t partial_offset(int units, int gates, int quad, int sequence) {
-  const int odd = sequence % 2, column = (sequence / 2 ^ (gates == 1 ? quad / 2 ^ odd * 2 : quad)) % 4;
-  return (odd * units / 4 + quad) * gates * kGateStride + column * 16;
+  const int column = (sequence ^ (gates == 1 ? quad & 2 | quad / 4 & 1 : quad)) % 4;
+  return (sequence / 4 * units / 4 + quad) * gates * kGateStride + column * 16;
 }
 
 }  // namespace jaxgrad::rnn::cuda

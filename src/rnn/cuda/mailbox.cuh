@@ -12,7 +12,7 @@ inline constexpr uint32_t kEmpty = 0xffffffff;
 template <bool kCouriers>
 class Mailbox {
  public:
-  static constexpr bool kGrid = true, kHasBarriers = false;
+  static constexpr bool kHasBarriers = false;
   static __device__ bool sums_travel(const Plan& plan) { return plan.split > 1; }
 
   __device__ Mailbox(const Member& member, uint8_t* scratch) : m_(member), scratch_(scratch) {
@@ -28,11 +28,11 @@ class Mailbox {
   }
   __device__ void publish(uint32_t) const {}
 
-  // Every few passes, a thread empties its words in the letters of passes p − 5 to p − 2. All blocks have sent pass
+  // Every few passes, a thread empties its words in the letters of passes p − 13 to p − 2. All blocks have sent pass
   // p − 1, so they have read those; and none polls them again before it has seen pass p + 2, which follows the fence.
   template <int N, int kWords>
   __device__ void tidy(Turn turn, const uint32_t (&offsets)[kWords]) const {
-    constexpr int kEmptied = kMailboxSlots / 2;
+    constexpr int kEmptied = kMailboxSlots - 4;
     if (turn.pass % kEmptied != 0) return;
 #pragma unroll 1
     for (int i = 0; i < kEmptied; ++i) {

@@ -17,8 +17,8 @@ __device__ void run_products(const Member& m, const Product& product, const Exch
     const Destination d = product.destination(row);
     return Destination{settled(d.owner), {settled(d.offset[0]), settled(d.offset[1])}};
   });
-  const bool has_work = product.has_work();
-  for (Turn turn{1, 0, 0}; turn.index != m.products; turn = turn.next(m.plan.slices)) {
+  const bool has_work = product.has_work(), has_second = settled(lane_sequence(1) < m.plan.width);
+  for (Turn turn{1, 0, 0}; turn.index != m.products; turn = turn.next(m.slices)) {
     const uint32_t operand = settled(exchange.operand(turn) + product.lane_offset());
     exchange.acquire(turn);
     if (has_work) {
@@ -29,6 +29,7 @@ __device__ void run_products(const Member& m, const Product& product, const Exch
         if (d.owner >= m.plan.split) continue;
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {
+          if (odd && !has_second) break;
           const uint32_t to = m.sums(turn) + d.offset[odd];
           m.sums_travel ? send(in_peer(to, d.owner), sums[row][odd], in_peer(m.sums_barrier(turn), d.owner))
                         : store_shared(to, sums[row][odd]);
@@ -59,18 +60,22 @@ __device__ void run_products_of_any_shape(const Member& m, const Product& produc
   run_products<1, kRegisterPanels, false>(m, product, exchange);
 }
 
-template <class Sweep, class Exchange, bool kHelpers>
+template <class Sweep, bool kGrid, bool kHelpers>
 __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, int64_t first_team, bool precise,
                           uint8_t* scratch) {
   using T = typename Sweep::T;
+  using InCluster = std::conditional_t<Sweep::kBackward, OwnOperand, Broadcast>;
+  using Exchange = std::conditional_t<kGrid, Mailbox<kHelpers>, InCluster>;
   constexpr int kGates = Sweep::Cell::kGates;
-  constexpr bool kCouriers = kHelpers && Exchange::kGrid, kTwoCrews = kHelpers && !Exchange::kGrid;
+  constexpr bool kCouriers = kHelpers && kGrid, kTwoCrews = kHelpers && !kGrid;
   extern __shared__ __align__(128) uint8_t memory[];
   const int first_thread = __shfl_sync(~0u, threadIdx.x, 0);  // tells the compiler that whole warps take each branch
   const bool is_helper = first_thread >= block_threads(false);
   const Member member{.plan = plan,
                       .shared = shared_address(memory),
                       .rank = int(blockIdx.x % plan.blocks),
+                      .slices = plan.slices,
+                      .lead = plan.lead,
                       .products = int(a.shape.steps) * plan.slices,
                       .sums_travel = Exchange::sums_travel(plan),
                       .crews = 1 + kTwoCrews,
@@ -85,29 +90,34 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
   }
   member.open(Exchange::kHasBarriers ? plan.operand_slots : 0);
 
-  const Exchange exchange(member, scratch);
   if (first_thread < kProductThreads) {
     if constexpr (kHelpers) take_registers<kProductRegisters>();
     Product<T, kGates, Sweep::kBackward> product(plan, member.shared, member.rank);
     product.load_weights(a.weights + layer * a.shape.hidden * a.shape.hidden * kGates, a.shape.hidden, precise);
-    run_products_of_any_shape<T>(member, product, exchange, precise);
+    run_products_of_any_shape<T>(member, product, Exchange(member, scratch), precise);
   } else if (kCouriers && is_helper) {
-    if constexpr (kCouriers) give_registers<kCourierRegisters>(), exchange.deliver();
+    if constexpr (kCouriers) give_registers<kCourierRegisters>(), Exchange(member, scratch).deliver();
   } else {
     if constexpr (kHelpers) give_registers<kCouriers ? kLoneCrewRegisters : kTwoCrewsRegisters>();
-    UnitPair<Sweep>(a, member, layer, team % plan.teams_a_layer * plan.slices * kSlice).run(exchange, precise);
+    const auto run_cells = [&](const Member& m) {
+      const int64_t first_item = team % plan.teams_a_layer * m.slices * plan.width;
+      UnitPair<Sweep>(a, m, layer, first_item).run(Exchange(m, scratch), precise);
+    };
+    // Forward in a cluster, the crew's instructions set a lone slice's pace. Elsewhere a shorter loop gains nothing.
+    constexpr bool kPacedByCrew = std::is_same_v<Exchange, Broadcast> && !kHelpers;
+    kPacedByCrew&& plan.slices == 1 ? run_cells(member.with_one_slice()) : run_cells(member);
   }
   member.close();
 }
 
 // Plans never ask for what the chip lacks, or the cell has no room for.
-template <class Sweep, class Exchange, bool kHelpers>
+template <class Sweep, bool kGrid, bool kHelpers>
 __global__ __launch_bounds__(block_threads(kHelpers),
                              1) void persistent_sweep(const __grid_constant__ typename Sweep::Arguments a,
                                                       const __grid_constant__ Plan plan, int64_t first_team,
                                                       bool precise, uint8_t* scratch) {
-  if constexpr ((kHasClusters || Exchange::kGrid) && (!kHelpers || can_be_helped(kMovesRegisters, Sweep::kCarried))) {
-    run_block<Sweep, Exchange, kHelpers>(a, plan, first_team, precise, scratch);
+  if constexpr ((kHasClusters || kGrid) && (!kHelpers || can_be_helped(kMovesRegisters, Sweep::kCarried))) {
+    run_block<Sweep, kGrid, kHelpers>(a, plan, first_team, precise, scratch);
   } else {
     __trap();
   }

@@ -20,7 +20,7 @@ class Product {
   __device__ Product(const Plan& plan, uint32_t shared, int rank)
       : plan_(plan), rank_(rank), warp_(__shfl_sync(~0u, threadIdx.x / 32, 0)) {
     const int lane = threadIdx.x % 32;
-    operand_ = operand_offset(depth_warp() * plan.depth_panels * kPanelChunks + lane / 8, lane % 8);
+    operand_ = operand_offset(depth_warp() * plan.depth_panels * kPanelChunks + lane / 8, sequence_in_column(lane % 8));
     spilled_ = shared + plan.panels_at + warp_ * (plan.depth_panels - kRegisterPanels) * kPanelBytes + lane * 16;
   }
 
@@ -49,9 +49,9 @@ class Product {
     const uint32_t source = rank_ % plan_.split * plan_.depth_warps + depth_warp();
     const uint32_t first = source * kSums * plan_.units * kSlice * sizeof(float) + row.gate * kGateStride;
     const auto offset = [&](int odd) {
-      return first + partial_offset(plan_.units, kSums, row.quad, threadIdx.x % 4 * 2 + odd);
+      return first + partial_offset(plan_.units, kSums, row.quad, lane_sequence(odd));
     };
-    return {has_work() ? uint32_t(row.owner) : UINT32_MAX, {offset(0), offset(1)}};
+    return {has_work() && lane_sequence(0) < plan_.width ? uint32_t(row.owner) : UINT32_MAX, {offset(0), offset(1)}};
   }
 
   // The warp has kRows panels by kDepth in registers; with kRegisterPanels in one row, it may have more beyond.

@@ -21,6 +21,7 @@ struct Member {
   const Plan& plan;
   uint32_t shared;
   int rank;
+  int slices, lead;  // the plan's
   int products;      // in the whole sweep
   bool sums_travel;  // to peers, and not just to this block's cell warps
   int crews, crew;
@@ -28,6 +29,13 @@ struct Member {
 
   enum NamedBarrier { kSumsReady = 1, kCellsDone = 3, kOperandReady = 5, kAmongCells = 7 };
   static constexpr int kSumsBarriers = 4;
+
+  // Lets the compiler drop all that takes turns between slices.
+  __device__ Member with_one_slice() const {
+    Member m = *this;
+    m.slices = m.lead = 1;
+    return m;
+  }
 
   __device__ uint32_t operand(int slot) const { return shared + plan.operands_at + slot * plan.operand_bytes; }
   __device__ uint32_t operand_barrier(int slot) const { return shared + (kSumsBarriers + slot) * 8; }
@@ -45,7 +53,7 @@ struct Member {
     if (threadIdx.x < kSumsBarriers + operand_barriers) {
       init_barrier(shared + threadIdx.x * 8);
       expect_bytes(shared + threadIdx.x * 8,
-                   threadIdx.x < kSumsBarriers ? plan.partial_bytes : plan.blocks * plan.sent_bytes);
+                   threadIdx.x < kSumsBarriers ? plan.arriving_partials : plan.arriving_operand);
     }
     __syncwarp();
     sync_cluster();
@@ -74,8 +82,8 @@ struct Member {
   }
 
   // Cell warps.
-  __device__ Turn next_for_crew(Turn turn) const { return turn.next(plan.slices, crews); }
-  __device__ bool ends_crews_pass(Turn turn) const { return turn.slice + crews >= plan.slices; }
+  __device__ Turn next_for_crew(Turn turn) const { return turn.next(slices, crews); }
+  __device__ bool ends_crews_pass(Turn turn) const { return turn.slice + crews >= slices; }
 
   __device__ void wait_for_sums(Turn turn) const {
     if (!sums_travel) return by_parity(turn.index, kSumsReady, wait_at);
@@ -85,8 +93,8 @@ struct Member {
 
   // The mbarrier's next phase needs a product that waits for the whole crew, so none of them can miss this one.
   __device__ void finish_turn(Turn turn) const {
-    clear_the_way(turn.index + plan.lead);
-    if (sums_travel && turn.index >= 0 && cell_thread() == 0) expect_bytes(sums_barrier(turn), plan.partial_bytes);
+    clear_the_way(turn.index + lead);
+    if (sums_travel && turn.index >= 0 && cell_thread() == 0) expect_bytes(sums_barrier(turn), plan.arriving_partials);
   }
 };
 

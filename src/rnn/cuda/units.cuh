@@ -12,7 +12,7 @@ class UnitPair {
   using T = typename Sweep::T;
   using V = typename Sweep::V;
   static constexpr int kWords = sizeof(T) / 2, kParked = parked_values(Sweep::kCarried);
-  static constexpr int kLastBatch = Sweep::kSums == 1 ? 8 : 2;  // sources of partial sums
+  static constexpr int kBatch = Sweep::kSums == 1 ? 8 : 2;  // sources of partial sums
 
  public:
   __device__ UnitPair(const typename Sweep::Arguments& a, const Member& member, int64_t layer, int64_t first_item)
@@ -21,18 +21,18 @@ class UnitPair {
         plan_(member.plan),
         warmer_(std::type_identity<Sweep>{}, a, member, layer, first_item),
         fetching_(a.shape, 0, 0) {
-    const int lane_sequence = cell_thread() * 2 / plan_.units, own = cell_thread() * 2 % plan_.units;
+    const int in_slice = cell_thread() * 2 / plan_.units, own = cell_thread() * 2 % plan_.units;
     const int unit = m_.rank * plan_.units + own;
-    const int64_t item = first_item + lane_sequence;
-    takes_part_ = lane_sequence < kSlice;
+    const int64_t item = first_item + in_slice;
+    takes_part_ = in_slice < plan_.width;
     const bool exists = takes_part_ && unit < a.shape.hidden && item < a.shape.batch;
-    real_slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, kSlice), plan_.slices) : 0);
+    real_slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, plan_.width), m_.slices) : 0);
     sequence_ = a.shape.sequence(layer, item);
     find_rows(Walk(a.shape, layer, item, Sweep::kBackward), unit);
-    find_places(own, lane_sequence % kSlice);
+    find_places(own, in_slice % kSlice);
 
     if (exists) sweep_.load_parameters(a, layer, unit);
-    for (int slice = plan_.slices - m_.crews + m_.crew; slice >= 0; slice -= m_.crews) {
+    for (int slice = m_.slices - m_.crews + m_.crew; slice >= 0; slice -= m_.crews) {
       if (slice < real_slices_) sweep_.start(a, sequence(slice), unit);
       if (parks()) park(slice);
     }
@@ -41,7 +41,7 @@ class UnitPair {
 
   template <class Exchange>
   __device__ void run(const Exchange& exchange, bool precise) {
-    Turn turn{0, m_.crew, m_.crew - plan_.slices};
+    Turn turn{0, m_.crew, m_.crew - m_.slices};
     fetch(turn), sweep_.prepare(), fetch(m_.next_for_crew(turn));
     while (turn.index < 0) turn = take_turn<false>(turn, exchange, precise);
     while (turn.index < m_.products) turn = take_turn<true>(turn, exchange, precise);
@@ -104,33 +104,33 @@ class UnitPair {
   }
 
   __device__ void find_rows(const Walk& walk, int unit) {
-    const int64_t slice_rows = kSlice * a_.shape.directions * a_.shape.steps;
+    const int64_t slice_rows = plan_.width * a_.shape.directions * a_.shape.steps;
     const auto move = [&](int64_t rows) { return Move{settled(rows), settled(rows * a_.shape.hidden)}; };
     fetching_ = {a_.shape, walk.row(-Sweep::kFirstStepPass) + m_.crew * slice_rows, unit};
     to_next_slice_ = move(m_.crews * slice_rows);
-    to_next_pass_ = move(walk.stride - (plan_.slices - m_.crews) * slice_rows);
+    to_next_pass_ = move(walk.stride - (m_.slices - m_.crews) * slice_rows);
   }
 
-  __device__ void find_places(int own, int lane_sequence) {
+  __device__ void find_places(int own, int in_slice) {
     constexpr int kChunk = kChunkBytes / sizeof(T);
     const int first_chunk = m_.rank % (plan_.blocks / plan_.split) * (plan_.sent_bytes / kChunkStride);
 #pragma unroll
     for (int i = 0; i < Sweep::kSent; ++i) {
       const int element = i * plan_.units + own;
-      sent_at_[i] = settled(operand_offset(first_chunk + element / kChunk, lane_sequence) - first_chunk * kChunkStride +
+      sent_at_[i] = settled(operand_offset(first_chunk + element / kChunk, in_slice) - first_chunk * kChunkStride +
                             element % kChunk * uint32_t(sizeof(T)));
     }
-    sums_at_ = settled(partial_offset(plan_.units, Sweep::kSums, own / 4, lane_sequence) + own % 4 * 4);
+    sums_at_ = settled(partial_offset(plan_.units, Sweep::kSums, own / 4, in_slice) + own % 4 * 4);
     carries_ = settled(m_.shared + plan_.carries_at + cell_thread() * kParked * uint32_t(sizeof(V)));
 
     sources_ = plan_.split * plan_.depth_warps;
     source_stride_ = settled(Sweep::kSums * plan_.units * kSlice * 4);
 #pragma unroll
-    for (int s = 0; s < kLastBatch; ++s) last_batch_at_[s] = settled(lesser(s, sources_ - 1) * source_stride_);
+    for (int s = 0; s < kBatch; ++s) source_at_[s] = settled(lesser(s, sources_ - 1) * source_stride_);
   }
 
   __device__ int steps() const { return a_.shape.steps; }
-  __device__ int64_t sequence(int slice) const { return sequence_ + slice * kSlice * a_.shape.directions; }
+  __device__ int64_t sequence(int slice) const { return sequence_ + slice * plan_.width * a_.shape.directions; }
   __device__ bool is_real(Turn turn) const {
     return turn.slice < real_slices_ && uint32_t(turn.pass - Sweep::kFirstStepPass) < steps();
   }
@@ -140,31 +140,32 @@ class UnitPair {
     return generate<kWords>([&](int i) { return sizeof(T) == 4 && !precise ? round_to_tf32(words[i]) : words[i]; });
   }
 
-  // In a fixed order, so that the bits repeat. The last batch has no branch between it and the cell, whose first
-  // instructions then overlap its loads.
+  // In a fixed order, so that the bits repeat. Further batches are whole, and so may overlap the one before. The first
+  // comes last, with no branch between it and the cell.
   __device__ void add_partials(uint32_t from, V* sums) const {
 #pragma unroll 1
-    for (int first = kLastBatch; first < sources_; first += kLastBatch)
-      add_batch(from + first * source_stride_, sources_ - first, sums,
-                [&](int s) { return s * source_stride_ * (first + s < sources_); });
-    add_batch(from, sources_, sums, [&](int s) { return s == 0 ? 0 : last_batch_at_[s]; });
+    for (int first = kBatch; first < sources_; first += kBatch) {
+      const int overlap = greater(first + kBatch - sources_, 0);
+      add_batch(from + (first - overlap) * source_stride_, sums, [&](int s) { return s >= overlap; });
+    }
+    add_batch(from, sums, [&](int s) { return s == 0 || s < sources_; });
   }
 
-  template <class Offset>
-  __device__ static void add_batch(uint32_t from, int count, V* sums, Offset offset) {
+  template <class Counts>
+  __device__ void add_batch(uint32_t from, V* sums, Counts counts) const {
 #pragma unroll
     for (int i = 0; i < Sweep::kSums; ++i) {
       const auto terms =
-          generate<kLastBatch>([&](int s) { return load_shared<V>(from + offset(s) + i * kGateStride); });
+          generate<kBatch>([&](int s) { return load_shared<V>(from + (s ? source_at_[s] : 0) + i * kGateStride); });
 #pragma unroll
-      for (int s = 0; s < kLastBatch; ++s) {
-        if (s == 0 || s < count) sums[i] = sums[i] + terms[s];
+      for (int s = 0; s < kBatch; ++s) {
+        if (counts(s)) sums[i] = sums[i] + terms[s];
       }
     }
   }
 
   // Slices that are not running keep their carry in shared memory.
-  __device__ bool parks() const { return plan_.slices > m_.crews; }
+  __device__ bool parks() const { return m_.slices > m_.crews; }
   __device__ uint32_t parked(int slice) const { return carries_ + slice * (kParked * kSlice * 4) * plan_.units; }
   __device__ void park(int slice) const {
     if (!takes_part_) return;
@@ -187,7 +188,7 @@ class UnitPair {
   int64_t sequence_;
   bool takes_part_;
   int real_slices_, sources_;
-  uint32_t sent_at_[Sweep::kSent], sums_at_, source_stride_, last_batch_at_[kLastBatch], carries_;
+  uint32_t sent_at_[Sweep::kSent], sums_at_, source_stride_, source_at_[kBatch], carries_;
   Sweep sweep_;
 };
 

@@ -26,13 +26,13 @@ class Warmer {
     });
 
     const Walk walk(a.shape, layer, item, Sweep::kBackward);
-    const int64_t slice_rows = kSlice * a.shape.directions * a.shape.steps;
-    const bool exists = next_ && units > 0 && item < a.shape.batch;
-    slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, kSlice), m.plan.slices) : 0);
+    const int64_t slice_rows = m.plan.width * a.shape.directions * a.shape.steps;
+    const bool exists = next_ && units > 0 && cell_thread() % kSlice < m.plan.width && item < a.shape.batch;
+    slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, m.plan.width), m.slices) : 0);
     passes_ = settled(greater<int>(a.shape.steps + Sweep::kFirstStepPass - kAhead, 0));
     next_ += (walk.row(kAhead - Sweep::kFirstStepPass) + m.crew * slice_rows) * row_bytes;
     to_next_slice_ = settled(m.crews * slice_rows * row_bytes);
-    to_next_pass_ = settled((walk.stride - (m.plan.slices - m.crews) * slice_rows) * row_bytes);
+    to_next_pass_ = settled((walk.stride - (m.slices - m.crews) * slice_rows) * row_bytes);
   }
 
   __device__ void run(Turn turn, bool ends_pass) {
