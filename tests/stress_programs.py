@@ -16,9 +16,9 @@ from jaxgrad._ffi.rnn import force_schedule
 def recurrent(cell, schedule, batch, hidden, dtype):
     def f(*arguments):
         with force_schedule(schedule):
-            return RNN_OPS[cell](*arguments, lengths=np.arange(batch) % 20)
+            return RNN_OPS[cell](*arguments, lengths=np.arange(batch) % 40)
 
-    return lambda: (f, rnn_arguments(cell, (batch,), 16, hidden, dtype))
+    return lambda: (f, rnn_arguments(cell, (batch,), 36, hidden, dtype))
 
 
 def shaped(op, *shapes, dtype="float32"):

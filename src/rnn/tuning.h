@@ -22,23 +22,24 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
   const int trips = ceil_div(p.part_bytes, pieces_a_trip * kChunkBytes);
 
   // The path that one slice's turn takes.
-  const double product = panels * (warps > 4 ? 0.078 : 0.064) * (problem.precise ? 3 : 1) + 0.015 * spilled;
+  const double product = panels * (warps > 4 ? 0.072 : 0.05) * (problem.precise ? 3 : 1) + 0.02 * spilled;
   const double cell =
-      0.051 + 0.12 * wide + 0.086 * (batches - 1) + 0.0086 * broadcast * operand_kib + 0.0022 * p.cluster;
-  const double mail = 0.44 + 0.16 * couriers + 0.0023 * p.blocks + 0.0032 * operand_kib + 0.34 * trips;
-  const double exchange = (grid ? mail : broadcast ? 0.36 : 0.23) + 0.025 * travelling_kib;
+      0.053 + 0.098 * wide + 0.05 * (batches - 1) + 0.014 * broadcast * operand_kib + 0.0022 * p.cluster;
+  const double mail = 0.59 + 0.025 * !couriers + 0.0021 * p.blocks + 0.0047 * operand_kib + 0.31 * trips;
+  const double exchange = (grid ? mail : broadcast ? 0.32 : 0.31) + 0.021 * travelling_kib;
 
   // How long each role is busy in a turn. They share the schedulers, so they overlap only in part.
-  const double fetch = grid * (0.016 * operand_kib + 0.09 * trips);
-  const double waiting = couriers ? 0.6 * fetch * (p.operand_slots == 1) : 0.23 * grid + fetch;
-  const double product_role = product + waiting + 0.0044 * travelling_kib, courier_role = couriers * fetch;
-  const double cell_role = (cell + 0.43 + 0.13 * (grid && problem.backward)) / p.crews();
+  const double fetch = grid * (0.0098 * operand_kib + 0.23 * trips);
+  const double waiting = couriers ? 0.38 * fetch * (p.operand_slots == 1) : 0.12 * grid + fetch;
+  const double product_role = product + waiting + 0.014 * travelling_kib, courier_role = couriers * fetch;
+  const double cell_role = (cell + 0.49 + 0.021 * (grid && problem.backward)) / p.crews();
   const double busiest = std::max({product_role, courier_role, cell_role});
   const double others = product_role + courier_role + cell_role - busiest;
-  const double unhidden = couriers ? 0.48 : p.helpers ? 0.79 : 0.3;
-  const double turn = busiest + unhidden * others + 0.05 * (p.crews() > 1 && p.slices > 2);
+  const double unhidden = couriers ? 0.39 : p.helpers ? 0.6 : 0.33;
+  const double parking = p.crews() > 1 && p.slices > 2 ? 0.02 + 0.047 * wide : 0;
+  const double turn = busiest + unhidden * others + parking;
 
-  const double loading = 7.5 + (wide && !problem.backward ? 2.6 : 1.9) * panels + 0.1 * warps;
+  const double loading = 5.1 + (wide && !problem.backward ? 3.8 : 2.4) * panels + 0.21 * warps;
   return loading + std::max(p.slices > 1 ? p.slices * turn : 0, product + cell + exchange) * (problem.steps + 1);
 }
 
@@ -50,7 +51,7 @@ inline double stepwise_microseconds(const Problem& problem, const DeviceLimits& 
   const double products_a_microsecond = device.processors * 4e6 / problem.element_bytes / (problem.precise ? 6 : 1);
   const double product =
       std::max(weights * problem.batch / products_a_microsecond, weights * problem.element_bytes / kBytesAMicrosecond);
-  return 4 + (7 + product + cells * (12 * problem.element_bytes + 32) / kBytesAMicrosecond) * problem.steps;
+  return 4 + (10 + product + cells * (12 * problem.element_bytes + 32) / kBytesAMicrosecond) * problem.steps;
 }
 
 }  // namespace jaxgrad::rnn

@@ -105,7 +105,7 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
     };
     // Forward in a cluster, the crew's instructions set a lone slice's pace. Elsewhere a shorter loop gains nothing.
     constexpr bool kPacedByCrew = std::is_same_v<Exchange, Broadcast> && !kHelpers;
-    kPacedByCrew&& plan.slices == 1 ? run_cells(member.with_one_slice()) : run_cells(member);
+    (kPacedByCrew && plan.slices == 1) ? run_cells(member.with_one_slice()) : run_cells(member);
   }
   member.close();
 }
