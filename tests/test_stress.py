@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -68,6 +70,8 @@ def test_calls_grow_no_memory():
         for _ in range(calls // 100):
             for name in ("lstm grid", "graph_attention", "banded conv", "dropout"):
                 checksums(name, 25)
+        time.sleep(0.2)  # the runtime lets go of the last call's buffers on another thread
+        gc.collect()
         with open("/proc/self/statm") as statm:
             return jax.devices()[0].memory_stats()["bytes_in_use"], int(statm.read().split()[1]) * 4096
 
