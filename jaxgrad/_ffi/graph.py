@@ -15,7 +15,7 @@ from jaxgrad.graph import Graph
 from jaxgrad.reference import graph as reference
 from jaxgrad.reference.dropout import Noise
 
-# Up to so many edges times features, dividing by the ties at each edge is quicker than a launch that does it for each node.
+# Up to so many edges times features, dividing by the ties at each edge is quicker than another launch.
 _LAUNCH_IN_MESSAGES = 2**24
 
 

@@ -170,6 +170,16 @@ def test_nan_infinity_and_ties_under_max(implementation):
     assert_identical((out, d_x), (np.array([np.nan, -np.inf, 5, 0]), np.array([0, 0, 0, 0.5, 0.5, 0.5, 0, 0.5])))
 
 
+def test_ties_share_the_gradient_in_a_large_graph():
+    """Past 2²⁴ messages, the cotangent is divided among the ties before the kernel, and not in it."""
+    nodes, degree, features = 1024, 128, 129
+    receivers, offsets = np.divmod(np.arange(nodes * degree), degree)
+    graph = jg.Graph.from_edges((receivers + offsets) % nodes, receivers, nodes)
+    x = np.ones((nodes, features), "f")
+    _, (d_x,) = pull_back(functools.partial(jg.send_u_recv, graph, reduce="max", implementation="kernel"), (x,), x)
+    assert_identical(d_x, x)
+
+
 @pytest.mark.parametrize("implementation", ["kernel", "reference"])
 def test_scores_of_minus_infinity(implementation):
     graph = jg.Graph.from_edges(range(5), [0, 0, 0, 1, 1], (5, 2))
