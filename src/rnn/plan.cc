@@ -118,18 +118,11 @@ std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device)
   for (int units = chunk; units <= std::min(kMostUnits, problem.hidden); units += chunk) {
     const int blocks = ceil_div(problem.hidden, units);
     if (blocks > device.processors) continue;
-    // Narrow slices make more teams, which each exchange less. Odd widths would send half sectors, and be slower.
-    for (int width : {kSlice, 6, 4, 2, 1}) {
-      if (blocks > kLargestCluster) break;
+    if (blocks <= kLargestCluster) {
       const int split = problem.backward ? blocks : 1;
-      add_tilings(problem, device,
-                  {.schedule = Schedule::kCluster,
-                   .blocks = blocks,
-                   .units = units,
-                   .width = width,
-                   .split = split,
-                   .cluster = blocks},
-                  plans);
+      Plan p{.schedule = Schedule::kCluster, .blocks = blocks, .units = units, .split = split, .cluster = blocks};
+      // Narrow slices make more teams, which each exchange less. 3, 5 and 7 would send half sectors, and be slower.
+      for (int width : {kSlice, 6, 4, 2, 1}) p.width = width, add_tilings(problem, device, p, plans);
     }
     for (int split : {1, 2, 4, 8}) {
       if (split > blocks) continue;
