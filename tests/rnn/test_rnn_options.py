@@ -218,17 +218,21 @@ def test_inference_writes_no_residuals():
         ("cuda", "gru", 2, 1025, 3),
     ],
 )
-def test_both_passes_of_a_short_default_call_make_one_choice(platform, cell, batch, hidden, first_kernel_step):
+def test_inference_and_both_passes_of_a_short_default_call_agree(platform, cell, batch, hidden, first_kernel_step):
     if platform == "cuda" and not HAS_CUDA:
         pytest.skip("built without CUDA")
+
+    def loss(*arguments):
+        return jax.tree.leaves(RNN_OPS[cell](*arguments))[0].sum()
+
+    def kernels(f, steps):
+        traced = jax.jit(f).trace(*rnn_arguments(cell, (batch,), steps, hidden))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return [f"@jaxgrad_rnn_{way}" in text for way in ("forward", "backward")]
+
     for steps in range(max(first_kernel_step - 1, 1), first_kernel_step + 1):
-        gradient = jax.jit(jax.grad(lambda *arguments: jax.tree.leaves(RNN_OPS[cell](*arguments))[0].sum(), 1))
-        text = (
-            gradient.trace(*rnn_arguments(cell, (batch,), steps, hidden))
-            .lower(lowering_platforms=(platform,))
-            .as_text()
-        )
-        assert [f"@jaxgrad_rnn_{way}" in text for way in ("forward", "backward")] == [steps == first_kernel_step] * 2
+        assert kernels(loss, steps) == [steps == first_kernel_step, False]
+        assert kernels(jax.grad(loss, 1), steps) == [steps == first_kernel_step] * 2
 
 
 @pytest.mark.cpu
