@@ -13,12 +13,9 @@ namespace {
 
 constexpr int kBarrierBytes = (2 * kMostSlices + 4) * 8;
 
-int sums_a_unit(const Problem& problem) { return problem.backward ? 1 : problem.gates; }
-int sent_a_unit(const Problem& problem) { return problem.backward ? problem.gates : 1; }
-
 void tile_product(const Problem& problem, Plan& p) {
-  p.sent_bytes = sent_a_unit(problem) * p.units * kSlice * problem.element_bytes;
-  const int rows = p.split * sums_a_unit(problem) * p.units;
+  p.sent_bytes = problem.sent_a_unit() * p.units * kSlice * problem.element_bytes;
+  const int rows = p.split * problem.sums_a_unit() * p.units;
   p.part_bytes = p.blocks / p.split * p.sent_bytes;
   const int chunks = p.part_bytes / (kSlice * kChunkBytes);
   p.row_panels = ceil_div(ceil_div(rows, kPanelRows), p.row_warps);
@@ -105,7 +102,7 @@ std::string Plan::describe() const {
 int64_t scratch_bytes(const Problem& problem) {
   constexpr int kMostSequences = 256, kMostPadding = 256;
   const int64_t sequences = std::min<int64_t>(problem.layers * round_up(problem.batch, kSlice), kMostSequences);
-  return kMailboxSlots * sequences * sent_a_unit(problem) * (problem.hidden + kMostPadding) * problem.element_bytes;
+  return kMailboxSlots * sequences * problem.sent_a_unit() * (problem.hidden + kMostPadding) * problem.element_bytes;
 }
 
 std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device) {

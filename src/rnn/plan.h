@@ -38,6 +38,9 @@ constexpr int block_threads(bool helpers) { return kProductThreads + (1 + helper
 // The room for a waiting slice's carry. At an odd stride, threads keep off each other's banks.
 constexpr int parked_values(int carried) { return carried | 1; }
 
+// How many sources' partial sums a cell's thread loads at once, given the sums that each has for a unit.
+constexpr int sources_a_batch(int sums) { return sums == 1 ? 8 : 2; }
+
 enum class Schedule : int32_t {
   kAny,
   kCluster,   // a team is a cluster, and talks through shared memory
@@ -51,6 +54,8 @@ struct Problem {
   bool backward;
   bool precise;  // float32 products at full precision, as three TF32 ones
 
+  int sums_a_unit() const { return backward ? 1 : gates; }
+  int sent_a_unit() const { return backward ? gates : 1; }
   auto operator<=>(const Problem&) const = default;
 };
 

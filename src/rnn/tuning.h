@@ -14,7 +14,7 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
              wide = problem.element_bytes == 4;
   const int warps = p.row_warps * p.depth_warps, panels = p.row_panels * p.depth_panels;
   const int spilled = std::max(panels - kRegisterPanels, 0) * warps;
-  const int batches = ceil_div(p.split * p.depth_warps, problem.backward ? 8 : 2);
+  const int batches = ceil_div(p.split * p.depth_warps, sources_a_batch(problem.sums_a_unit()));
   const double operand_kib = p.arriving_operand / 1024.0,
                travelling_kib = broadcast || p.cluster == 0 ? 0 : p.arriving_partials / 1024.0;
   const bool couriers = grid && p.helpers;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rnn/cuda/lanes.cuh"
+#include "rnn/cuda/route.cuh"
 #include "rnn/cuda/warming.cuh"
 
 namespace jaxgrad::rnn::cuda {
@@ -12,7 +13,7 @@ class UnitPair {
   using T = typename Sweep::T;
   using V = typename Sweep::V;
   static constexpr int kWords = sizeof(T) / 2, kParked = parked_values(Sweep::kCarried);
-  static constexpr int kBatch = Sweep::kSums == 1 ? 8 : 2;  // sources of partial sums
+  static constexpr int kBatch = sources_a_batch(Sweep::kSums);
 
  public:
   __device__ UnitPair(const typename Sweep::Arguments& a, const Member& member, int64_t layer, int64_t first_item)
@@ -25,13 +26,13 @@ class UnitPair {
     const int unit = m_.rank * plan_.units + own;
     const int64_t item = first_item + in_slice;
     takes_part_ = in_slice < plan_.width;
-    const bool exists = takes_part_ && unit < a.shape.hidden && item < a.shape.batch;
-    real_slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, plan_.width), m_.slices) : 0);
+    const Route route = find_route<Sweep>(a.shape, m_, layer, item, 0);
+    real_slices_ = settled(takes_part_ && unit < a.shape.hidden ? route.real_slices : 0);
     sequence_ = a.shape.sequence(layer, item);
-    find_rows(Walk(a.shape, layer, item, Sweep::kBackward), unit);
+    find_rows(route, unit);
     find_places(own, in_slice % kSlice);
 
-    if (exists) sweep_.load_parameters(a, layer, unit);
+    if (real_slices_ > 0) sweep_.load_parameters(a, layer, unit);
     for (int slice = m_.slices - m_.crews + m_.crew; slice >= 0; slice -= m_.crews) {
       if (slice < real_slices_) sweep_.start(a, sequence(slice), unit);
       if (parks()) park(slice);
@@ -103,12 +104,10 @@ class UnitPair {
     fetching_.row += move.rows, fetching_.offset += move.offset;
   }
 
-  __device__ void find_rows(const Walk& walk, int unit) {
-    const int64_t slice_rows = plan_.width * a_.shape.directions * a_.shape.steps;
+  __device__ void find_rows(const Route& route, int unit) {
     const auto move = [&](int64_t rows) { return Move{settled(rows), settled(rows * a_.shape.hidden)}; };
-    fetching_ = {a_.shape, walk.row(-Sweep::kFirstStepPass) + m_.crew * slice_rows, unit};
-    to_next_slice_ = move(m_.crews * slice_rows);
-    to_next_pass_ = move(walk.stride - (m_.slices - m_.crews) * slice_rows);
+    fetching_ = {a_.shape, route.first_row, unit};
+    to_next_slice_ = move(route.to_next_slice), to_next_pass_ = move(route.to_next_pass);
   }
 
   __device__ void find_places(int own, int in_slice) {

@@ -1,7 +1,7 @@
 // Brings the rows that a block will read a few steps from now into L2, at one plane of one sequence a thread.
 #pragma once
 
-#include "rnn/cuda/team.cuh"
+#include "rnn/cuda/route.cuh"
 #include "rnn/sweep.h"
 
 namespace jaxgrad::rnn::cuda {
@@ -13,7 +13,6 @@ class Warmer {
   template <class Sweep>
   __device__ Warmer(std::type_identity<Sweep>, const typename Sweep::Arguments& a, const Member& m, int64_t layer,
                     int64_t first_item) {
-    const int64_t item = first_item + cell_thread() % kSlice;
     const int first_unit = m.rank * m.plan.units, units = lesser(m.plan.units, a.shape.hidden - first_unit);
     int plane = cell_thread() / kSlice, row_bytes = 0;
     if (plane-- == 0 && a.flags) next_ = a.flags, row_bytes = 1;
@@ -25,14 +24,13 @@ class Warmer {
       plane -= planes;
     });
 
-    const Walk walk(a.shape, layer, item, Sweep::kBackward);
-    const int64_t slice_rows = m.plan.width * a.shape.directions * a.shape.steps;
-    const bool exists = next_ && units > 0 && cell_thread() % kSlice < m.plan.width && item < a.shape.batch;
-    slices_ = settled(exists ? lesser<int64_t>(ceil_div(a.shape.batch - item, m.plan.width), m.slices) : 0);
+    const int in_slice = cell_thread() % kSlice;
+    const Route route = find_route<Sweep>(a.shape, m, layer, first_item + in_slice, kAhead);
+    slices_ = settled(next_ && units > 0 && in_slice < m.plan.width ? route.real_slices : 0);
     passes_ = settled(greater<int>(a.shape.steps + Sweep::kFirstStepPass - kAhead, 0));
-    next_ += (walk.row(kAhead - Sweep::kFirstStepPass) + m.crew * slice_rows) * row_bytes;
-    to_next_slice_ = settled(m.crews * slice_rows * row_bytes);
-    to_next_pass_ = settled((walk.stride - (m.slices - m.crews) * slice_rows) * row_bytes);
+    next_ += route.first_row * row_bytes;
+    to_next_slice_ = settled(route.to_next_slice * row_bytes);
+    to_next_pass_ = settled(route.to_next_pass * row_bytes);
   }
 
   __device__ void run(Turn turn, bool ends_pass) {
