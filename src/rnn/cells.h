@@ -5,6 +5,7 @@
 //   kStates      carried values; the first is fed back through the recurrent kernel
 //   kOutputs     values put out at each step
 //   kSaved       values that the backward step needs, besides the fed-back state that the step started from
+//   kSlopes      values that linearise() leaves for the backward step
 //   kParameters  constants of each unit, each gate's bias first; the first kLearned get gradients
 #pragma once
 
@@ -31,7 +32,7 @@ struct BackwardStep {
   V saved[Cell::kSaved];
   V previous;
   V zoneout;
-  V slopes[Cell::kGates + 2];  // for linearise()
+  V slopes[Cell::kSlopes];
   V d_outputs[Cell::kOutputs];
   V d_state[Cell::kStates];  // updated in place, but for the path through the recurrent kernel
   V d_input[Cell::kGates];
@@ -41,6 +42,7 @@ struct BackwardStep {
 
 struct CellDefaults {
   static constexpr int kStates = 1, kOutputs = 1;
+  static constexpr int kSlopes = 1;  // unused, but an array cannot be empty
   // Whether d_recurrent differs from d_input, and so needs a buffer of its own.
   static constexpr bool kSplitGradient = false;
   // Whether the backward step reads `previous`.
@@ -67,7 +69,7 @@ JAXGRAD_INLINE void share_gate_gradients(BackwardStep<Cell, V>& s) {
 
 struct Lstm : CellDefaults {
   static constexpr const char* kName = "lstm";
-  static constexpr int kGates = 4, kStates = 2, kSaved = 5, kParameters = 4, kLearned = 4;
+  static constexpr int kGates = 4, kStates = 2, kSaved = 5, kSlopes = 5, kParameters = 4, kLearned = 4;
 
   template <class M, class V>
   static JAXGRAD_INLINE void forward(ForwardStep<Lstm, V>& s) {
@@ -127,7 +129,7 @@ using Relu = Elman<true>;
 // Parameters: the biases of r, z and n, then n's recurrent bias, which the reset gate scales.
 struct Gru : CellDefaults {
   static constexpr const char* kName = "gru";
-  static constexpr int kGates = 3, kSaved = 4, kParameters = 4, kLearned = 4;
+  static constexpr int kGates = 3, kSaved = 4, kSlopes = 5, kParameters = 4, kLearned = 4;
   static constexpr bool kSplitGradient = true, kReadsPrevious = true;
 
   template <class M, class Step, class V>
@@ -179,7 +181,8 @@ struct Gru : CellDefaults {
 // The event-based GRU. States: y, h, trace. Outputs: y, h, events, trace.
 struct Egru : CellDefaults {
   static constexpr const char* kName = "egru";
-  static constexpr int kGates = 3, kStates = 3, kOutputs = 4, kSaved = 6, kParameters = 8, kLearned = 5;
+  static constexpr int kGates = 3, kStates = 3, kOutputs = 4, kSaved = 6, kSlopes = Gru::kSlopes;
+  static constexpr int kParameters = 8, kLearned = 5;
   static constexpr bool kSplitGradient = true, kSparse = true;
   enum Parameter { kThreshold = Gru::kParameters, kDampening, kSupport, kDecay };
   enum Saved { kOldH = Gru::kSaved, kShortfall };
