@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 ODD_SIZES = [(1, 1), (3, 37), (21, 100), (77, 203), (299, 130), (11, 251), (1101, 45)]
 BENCHMARK_SIZES = [(32, 128), (16, 256), (64, 512), (16, 768), (32, 1024), (64, 1350), (512, 256)]
 KINDS = ["bfloat16", "float16", "tf32", "float32"]
+STEPS = 37  # over twice round the grid's ring
 
 
 def check(cell, schedule, kind, batch, hidden, steps, **options):
@@ -43,9 +44,9 @@ def check(cell, schedule, kind, batch, hidden, steps, **options):
 )
 def test_odd_sizes(schedule, kind, cell):
     case = list(RNN_OPS).index(cell) + 2 * [*KINDS, "float64"].index(kind)
-    (batch, hidden), steps, rng = ODD_SIZES[case % len(ODD_SIZES)], 19, np.random.default_rng(case)
-    options = {"lengths": rng.integers(5, steps + 4, batch), "resets": rng.random((batch, steps)) < 0.1}
-    check(cell, schedule, kind, batch, hidden, steps, reverse=case % 3 == 0, zoneout_mask=0.9, **options)
+    (batch, hidden), rng = ODD_SIZES[case % len(ODD_SIZES)], np.random.default_rng(case)
+    options = {"lengths": rng.integers(5, STEPS + 4, batch), "resets": rng.random((batch, STEPS)) < 0.1}
+    check(cell, schedule, kind, batch, hidden, STEPS, reverse=case % 3 == 0, zoneout_mask=0.9, **options)
 
 
 @pytest.mark.parametrize("schedule", ["any", "grid"])
@@ -54,7 +55,7 @@ def test_odd_sizes(schedule, kind, cell):
 def test_benchmark_sizes(batch, hidden, cell, kind, schedule):
     if schedule == "grid" and (hidden > 512 or not any(device_limits().clusters)):
         pytest.skip("the default covers it")
-    check(cell, schedule, kind, batch, hidden, steps=21)
+    check(cell, schedule, kind, batch, hidden, STEPS)
 
 
 def test_a_layer_too_large_for_the_chip():
