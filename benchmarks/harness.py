@@ -18,6 +18,8 @@ from benchmarks import profile
 ON_GPU = jax.default_backend() == "gpu"
 MIB = 2**20
 RUNS = 7
+# A call this short goes at the pace of the host, which varies by a quarter from run to run.
+SHORT_MILLISECONDS, SHORT_RUNS = 0.2, 35
 BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
 # For what is never timed.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -38,7 +40,7 @@ class Timer:
         return (time.perf_counter() - start) * 1e3 / calls
 
     def warm_runs(self) -> Iterator[float]:
-        """Each is of enough calls back to back to last 15 ms. A step of over a second is timed once."""
+        """Each is of calls back to back: 100, or as many as last 15 ms. A step of over a second is timed once."""
         self.run(1)
         estimate = self.run(1)
         calls = min(100, 1 + int(15 / estimate))
@@ -52,8 +54,11 @@ class Timer:
 
 def milliseconds(*timers: Timer) -> list[float]:
     """The median run of each. They take turns, so that the machine's slow spells fall on all alike."""
-    rounds = itertools.islice(zip(*(timer.warm_runs() for timer in timers), strict=True), RUNS)
-    return np.median(list(rounds), axis=0).tolist()
+    rounds = zip(*(timer.warm_runs() for timer in timers), strict=True)
+    times = list(itertools.islice(rounds, RUNS))
+    if np.min(times) < SHORT_MILLISECONDS:
+        times += itertools.islice(rounds, SHORT_RUNS - RUNS)
+    return np.median(times, axis=0).tolist()
 
 
 @dataclasses.dataclass
