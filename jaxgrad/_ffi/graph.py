@@ -16,7 +16,8 @@ from jaxgrad.reference import graph as reference
 from jaxgrad.reference.dropout import Noise
 
 # Up to so many edges times features, dividing by the ties at each edge is quicker than another launch.
-_LAUNCH_IN_MESSAGES = 2**24
+_LAUNCH_IN_MESSAGES = 2**22
+_LEAST_FEATURES = 8  # a narrower row takes as long to fetch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,8 @@ class MessagePassing(Operation):
             is_mean = self.reduce == "mean"
             return gradients(divided(along_rows(constants.in_degrees, cotangents)) if is_mean else cotangents)
         extreme, ties = (residuals["out"], "receiver"), residuals["extra"]
-        if self.roles == ("sender",) and constants.num_edges * math.prod(ties.shape[1:]) <= _LAUNCH_IN_MESSAGES:
+        messages = constants.num_edges * max(math.prod(ties.shape[1:]), _LEAST_FEATURES)
+        if self.roles == ("sender",) and messages <= _LAUNCH_IN_MESSAGES:
             return gradients(cotangents, p=extreme, q=(ties, "receiver"))
         return gradients(divided(ties), p=extreme)
 

@@ -171,8 +171,8 @@ def test_nan_infinity_and_ties_under_max(implementation):
 
 
 def test_ties_share_the_gradient_in_a_large_graph():
-    """Past 2²⁴ messages, the cotangent is divided among the ties before the kernel, and not in it."""
-    nodes, degree, features = 1024, 128, 129
+    """Past 2²² messages, the cotangent is divided among the ties before the kernel, and not in it."""
+    nodes, degree, features = 256, 128, 129
     receivers, offsets = np.divmod(np.arange(nodes * degree), degree)
     graph = jg.Graph.from_edges((receivers + offsets) % nodes, receivers, nodes)
     x = np.ones((nodes, features), "f")
