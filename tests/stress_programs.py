@@ -44,6 +44,7 @@ PROGRAMS = {
     "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
     "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
     "send_u_recv in two launches": on_graph(jg.send_u_recv, (50_000, 33), nodes=50_000),
+    "send_u_recv of whole rows": on_graph(jg.send_u_recv, (500, 501), reduce="min"),
     "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
     "send_e_recv": on_graph(jg.send_e_recv, (20_000, 3), reduce="mean"),
     "edge_softmax": on_graph(jg.edge_softmax, (20_000, 4)),

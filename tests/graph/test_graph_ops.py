@@ -29,12 +29,12 @@ PATTERNS = [
 
 
 @functools.cache
-def skewed_graph():
+def skewed_graph(senders=SENDERS, receivers=RECEIVERS, edges=EDGES):
     """With hubs at both ends, duplicates, isolated nodes, and masked edges that hold wild indices."""
     rng = np.random.default_rng(0)
-    mask = rng.random(EDGES) < 0.9
-    ends = [np.where(mask, (rng.random(EDGES) ** 4 * (n - 2)).astype(int), 10**6) for n in (SENDERS, RECEIVERS)]
-    return jg.Graph.from_edges(*ends, (SENDERS, RECEIVERS), mask=mask), mask
+    mask = rng.random(edges) < 0.9
+    ends = [np.where(mask, (rng.random(edges) ** 4 * (n - 2)).astype(int), 10**6) for n in (senders, receivers)]
+    return jg.Graph.from_edges(*ends, (senders, receivers), mask=mask), mask
 
 
 def values(rng, rows, features, dtype):
@@ -48,9 +48,9 @@ def on_edges(rng, features, dtype):
     return e
 
 
-def check(ops, arguments, dtype):
+def check(ops, arguments, dtype, sizes=()):
     """Several ops share a compilation, each on its own copy of the arguments."""
-    graph, _ = skewed_graph()
+    graph, _ = skewed_graph(*sizes)
 
     def run(*copies, implementation):
         return [op(graph, *copy, implementation=implementation) for op, copy in zip(ops, copies, strict=True)]
@@ -218,6 +218,16 @@ def test_a_graph_too_large_for_one_launch():
         return [jg.send_u_recv(graph, v, r, implementation=implementation) for v, r in ((x, "sum"), (y, "max"))]
 
     assert_matches_reference(run, (values(rng, nodes, (33,), "float32"),) * 2)
+
+
+@pytest.mark.parametrize(("dtype", "features"), [("float32", (7, 53)), ("bfloat16", (9, 40))])
+def test_rows_that_do_not_fill_whole_warps(dtype, features):
+    """On a graph with enough work to fill a GPU, where the threads of a row then cross warps."""
+    rng, sizes = np.random.default_rng(0), (3100, 3000, 24_000)
+    x = values(rng, sizes[0], features, dtype)
+    check([functools.partial(jg.send_u_recv, reduce=r) for r in ("mean", "max")], (x,), dtype, sizes)
+    scores = [normal(rng, nodes, features[0], dtype=dtype) for nodes in sizes[:2]]
+    check([jg.graph_attention], (x, *scores), dtype, sizes)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

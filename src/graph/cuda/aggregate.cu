@@ -2,6 +2,8 @@
 // across the features, and its ways take turns at the edges. Nothing is added in an order that could vary.
 #include <cooperative_groups.h>
 
+#include <optional>
+
 #include "graph/choice.h"
 #include "graph/cuda/lanes.cuh"
 #include "graph/launch.h"
@@ -15,6 +17,8 @@ enum Phase { kCuts, kNodes, kPhases };
 
 struct Teams {
   int lane_bits, way_bits;
+  int lanes;            // 2^lane_bits, or fewer in a team of one way
+  uint64_t reciprocal;  // of a team's threads, as a fraction of 2^64 − 1
   int vectors, slices;
   uint32_t blocks;  // for one slice of one item
   int64_t all_blocks, cuts;
@@ -51,13 +55,13 @@ __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t n
 template <class Reducer, class T>
 __device__ void run_block(const Arguments<T>& a, const Teams& teams, const Hubs& hubs, bool on_cuts, uint32_t block) {
   using State = typename Reducer::State;
-  const int lanes = 1 << teams.lane_bits, ways = 1 << teams.way_bits;
+  const int lanes = teams.lanes, ways = 1 << teams.way_bits;
   const uint32_t outer = quotient_if_any(block, teams.blocks), item = quotient_if_any(outer, teams.slices),
                  group = quotient_if_any(item, a.batch);
-  const int64_t team =
-      (int64_t(block - outer * teams.blocks) * kBlock + threadIdx.x) >> (teams.lane_bits + teams.way_bits);
-  const int vector = (outer - item * teams.slices) * lanes + (threadIdx.x & (lanes - 1)),
-            way = threadIdx.x >> teams.lane_bits & (ways - 1);
+  const int64_t thread = int64_t(block - outer * teams.blocks) * kBlock + threadIdx.x,
+                team = __umul64hi(thread + 1, teams.reciprocal);
+  const int place = thread - team * (lanes * ways), way = place >> teams.lane_bits,
+            vector = (outer - item * teams.slices - way) * lanes + place;
   const Segments segments(a, group);
 
   int32_t node = -1;
@@ -113,15 +117,15 @@ __global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate_
 // from device memory once. Rows of edges are read once anyway, and with few edges a node, each slice's
 // start costs more than it saves.
 template <class T>
-int choose_lane_bits(const Arguments<T>& a, int vectors, int vector_bytes) {
+std::optional<int> lane_bits_for_cache(const Arguments<T>& a, int vectors, int vector_bytes) {
   constexpr int64_t kCacheBytes = 32 << 20, kLeastSliceBytes = 128, kLeastDegree = 64;
-  const int whole = bits_for(vectors, 5);
-  if (a.reads_edges || a.edges < kLeastDegree * a.index.nodes) return whole;
+  if (a.reads_edges || a.edges < kLeastDegree * a.index.nodes) return {};
   const int64_t neighbours = (a.g.data ? a.g : a.a).rows;
-  for (int bits = whole; vector_bytes << bits >= kLeastSliceBytes; --bits) {
+  if (neighbours * vectors * vector_bytes <= kCacheBytes) return {};
+  for (int bits = bits_for(vectors, 5); vector_bytes << bits >= kLeastSliceBytes; --bits) {
     if (neighbours * (vector_bytes << bits) <= kCacheBytes) return bits;
   }
-  return whole;
+  return {};
 }
 
 // A thread waits for one turn of edges after another, so the longest run sets the time of a graph that cannot fill the
@@ -144,11 +148,18 @@ Teams form_teams(const Arguments<T>& a, int chunk, Phase phase) {
               .cuts = a.edges > chunk ? ceil_div(a.edges, chunk) : 0};
   const int64_t count = phase == kCuts ? teams.cuts : a.index.nodes,
                 edges_a_team = phase == kCuts ? chunk : a.edges / a.index.nodes;
-  teams.lane_bits = choose_lane_bits(a, teams.vectors, kVectorBytes);
+  const auto for_cache = lane_bits_for_cache(a, teams.vectors, kVectorBytes);
+  teams.lane_bits = for_cache.value_or(bits_for(teams.vectors, 5));
   teams.way_bits = bits_for(edges_a_team / (4 * kAtOnce), 5 - teams.lane_bits);
   widen_teams(teams, a.items() * count, chunk / kAtOnce, kVectorBytes);
-  teams.slices = ceil_div(teams.vectors, 1 << teams.lane_bits);
-  teams.blocks = ceil_div(count << (teams.lane_bits + teams.way_bits), kBlock);
+  teams.lanes = 1 << teams.lane_bits;
+  // A team of one way shuffles nothing, so it may cross warps and take a whole row, where slices would idle lanes.
+  if (!for_cache && teams.way_bits == 0 && teams.vectors % teams.lanes != 0)
+    teams.lanes = teams.vectors, teams.lane_bits = bits_for(teams.vectors, 31);
+  const int64_t threads = teams.lanes << teams.way_bits;
+  teams.reciprocal = UINT64_MAX / threads;
+  teams.slices = ceil_div(teams.vectors, teams.lanes);
+  teams.blocks = ceil_div(count * threads, kBlock);
   teams.all_blocks = a.items() * teams.slices * teams.blocks;
   return teams;
 }
