@@ -287,9 +287,10 @@ int evened(int count, int most) { return ceil_div(count, ceil_div(count, most));
 int line_bytes(int floats) { return (ceil_div(floats, 4) | 1) * sizeof(Quad); }
 
 template <class T>
-Tiling choose_tiling(const Arguments<T>& a, int64_t rows) {
+Tiling choose_tiling(const Arguments<T>& a, int64_t rows, bool backward) {
   constexpr int kWindowBytes = 26 << 10, kFilterBytes = 16 << 10, kEnoughBlocks = 512;
-  Tiling t{.rows = int(lesser<int64_t>(round_up(rows, 8), a.dynamic ? kChunk / 2 : kChunk))};
+  const int most_rows = backward && !a.dynamic ? kChunk : kChunk / 2;  // a lightweight gradient needs whole chunks
+  Tiling t{.rows = int(lesser<int64_t>(round_up(rows, 8), most_rows))};
   t.along = ceil_div(rows, t.rows);
   t.line = line_bytes(t.rows), t.window_line = line_bytes(t.rows + a.taps);
   t.filter_bytes = a.dynamic ? (a.taps | 1) * t.line : line_bytes(a.taps);
@@ -315,7 +316,7 @@ template <class T>
 Failure launch_tiled(const Arguments<T>& a, bool backward, Stream stream) {
   const int64_t rows = backward ? greater(a.inputs, a.steps) : a.steps;
   if (rows == 0) return nullptr;
-  const Tiling t = choose_tiling(a, rows);
+  const Tiling t = choose_tiling(a, rows, backward);
   const auto kernel = a.dynamic ? (backward ? tiled<T, true, true> : tiled<T, true, false>)
                                 : (backward ? tiled<T, false, true> : tiled<T, false, false>);
   return launch(kernel, {a.items() * t.along * t.across, kBlock, t.upstream_at + backward * t.slab * t.line}, stream, a,
