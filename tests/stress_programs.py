@@ -52,6 +52,7 @@ PROGRAMS = {
     "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
     "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 96), (3, 300, 3, 7)),
     "sliding lightweight conv": shaped(jg.lightweight_conv, (3, 300, 136), (17, 3), dtype="bfloat16"),
+    "sliding conv with idle lanes": shaped(jg.dynamic_conv, (3, 300, 132), (3, 300, 11, 3)),
     "tiled conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 150), (3, 300, 2, 7)),
     "tiled lightweight conv": shaped(jg.lightweight_conv, (9, 300, 111), (37, 13), dtype="bfloat16"),
     "direct conv": shaped(jg.dynamic_conv, (3, 70, 18), (3, 70, 2, 67)),

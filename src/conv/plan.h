@@ -21,14 +21,18 @@ constexpr int sliding_width(bool dynamic, int element_bytes, int window) {
   return dynamic && element_bytes == 2 && window == 4 ? 8 : 4;
 }
 
+// There a head takes a power of two of a warp's slots for channels, and may leave the last of them idle.
+constexpr int sliding_slots(int depth) { return std::bit_ceil(unsigned(depth)); }
+
 constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, int depth, int taps) {
   const bool bands = element_bytes == 2 && taps <= kMostBandedTaps && depth % 16 == 0;
   if (taps <= kMostShortTaps && heads * depth <= kMostChannels) {
     if (dynamic && depth == 1) return Schedule::kNarrow;
     const int window = window_rows(taps), width = sliding_width(dynamic, element_bytes, window);
-    // A warp holds whole heads. A dynamic head needs a lane for each tap's gradient.
-    const bool fits = element_bytes <= 4 && std::has_single_bit(unsigned(depth)) && depth <= 32 * width &&
-                      (dynamic ? depth >= window * width : heads * depth % width == 0);
+    // A warp holds whole heads, and a lane has whole heads or part of one. A dynamic head needs a lane for each tap.
+    const bool aligned = depth > 0 && heads * depth % width == 0 && (depth % width == 0 || width % depth == 0);
+    const bool fits =
+        element_bytes <= 4 && aligned && depth <= 32 * width && (!dynamic || sliding_slots(depth) >= window * width);
     if (fits && !(bands && window > 4)) return Schedule::kSliding;
   }
   if (bands) return Schedule::kBanded;

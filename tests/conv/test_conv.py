@@ -108,13 +108,15 @@ def test_random_options(kind, seed):
     assert_random_options_match(kind, seed, FLOATS[seed % 4], int(rng.integers(1, 4)), depth, int(rng.integers(1, 20)))
 
 
-# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps. Tiled: one head a block and
-# several, one slab and several. Direct: with vectors and without.
+# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps, and with idle lanes in a
+# head. Tiled: one head a block and several, one slab and several. Direct: with vectors and without.
 SIZES = {
     ("sliding", "dynamic"): [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 2, 256, 1),
-                             ("float32", 11, 16, 2), ("float32", 3, 32, 7), ("float32", 2, 128, 8)],
+                             ("float32", 11, 16, 2), ("float32", 3, 32, 7), ("float32", 2, 128, 8),
+                             ("bfloat16", 7, 24, 3), ("float32", 5, 12, 4), ("float16", 3, 100, 6)],
     ("sliding", "lightweight"): [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 6, 2, 7),
-                                 ("float32", 3, 128, 8), ("float32", 33, 4, 1), ("float32", 1, 16, 5)],
+                                 ("float32", 3, 128, 8), ("float32", 33, 4, 1), ("float32", 1, 16, 5),
+                                 ("bfloat16", 3, 48, 2), ("float32", 11, 12, 4), ("float16", 2, 100, 7)],
     ("tiled", None): [("bfloat16", 131, 3, 10), ("float32", 301, 1, 9), ("float16", 2, 101, 5),
                       ("float32", 1, 256, 12)],
     ("direct", None): [("bfloat16", 2, 260, 5), ("float32", 1, 257, 9)],
@@ -178,10 +180,10 @@ def test_nan_stays_inside_its_window(dtype, heads):
     assert np.argwhere(jnp.isnan(d_x)).tolist() == [[128, 20], [129, 20], [130, 20]]
 
 
-@pytest.mark.parametrize("depth", [1, 3, 5, 19])
-def test_a_head_leaves_its_neighbours_alone(depth):
-    """The CPU's vectors run past such heads, and this many rows are shared among its threads."""
-    x, weights = arguments("dynamic", (3,), 2000, 3, depth, 9)
+@pytest.mark.parametrize(("depth", "taps"), [(1, 9), (3, 9), (5, 9), (19, 9), (12, 3)])
+def test_a_head_leaves_its_neighbours_alone(depth, taps):
+    """The CPU's vectors and the GPU's idle lanes run past such heads. This many rows are shared among CPU threads."""
+    x, weights = arguments("dynamic", (3,), 2000, 3, depth, taps)
     x[..., depth : 2 * depth], weights[..., 1, :] = np.nan, np.nan
     op = functools.partial(jg.dynamic_conv, padding="same", lengths=np.array([700, 0, 2000]))
     y, gradients = assert_matches_reference(op, (x, weights), "float32", x)

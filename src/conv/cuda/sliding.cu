@@ -11,6 +11,14 @@ constexpr int kWarps = kChunk / kRun, kBlock = 32 * kWarps;
 __device__ int lane() { return threadIdx.x % 32; }
 __device__ int warp() { return threadIdx.x / 32; }
 
+// A block's slots for channels. A head has 2^bits of them.
+struct Slots {
+  int first, bits;
+
+  __device__ int head(int slot) const { return (first + slot) >> bits; }
+  __device__ int in_head(int slot) const { return slot & ((1 << bits) - 1); }
+};
+
 // Filters that are in place before the slide, and so load nothing during it.
 struct Prepared {
   __device__ bool fetch(int) const { return {}; }
@@ -28,12 +36,13 @@ class DynamicFilters : public Prepared {
     Row rows[kWarps][1 + kBackward][kSteps * kMostHeads];  // after dropout, and backward also before it
   };
 
-  __device__ DynamicFilters(const Arguments<T>& a, const Run& run, int first_channel, Memory& memory)
+  __device__ DynamicFilters(const Arguments<T>& a, const Run& run, Slots slots, bool idle, Memory& memory)
       : a_(a),
         run_(run),
-        lanes_(a.depth / N),
+        idle_(idle),
+        lanes_((1 << slots.bits) / N),
         heads_(32 / lanes_),
-        head_(first_channel / a.depth + (lane() & (heads_ - 1))),
+        head_(slots.head(0) + (lane() & (heads_ - 1))),
         dropped_(memory.rows[warp()][0]),
         normalised_(memory.rows[warp()][kBackward]),
         read_(dropped_ + lane() / lanes_ - first_step<kBackward>(a) * heads_) {
@@ -64,6 +73,7 @@ class DynamicFilters : public Prepared {
     Row sums = {};
 #pragma unroll
     for (int i = 0; i < N * kTaps; ++i) sums[i % kTaps] += d_y[i / kTaps] * window[i % kTaps][i / kTaps];
+    if (idle_) sums = {};
 #pragma unroll
     for (int half = kTaps / 2; half > 0; half /= 2) {
 #pragma unroll
@@ -120,12 +130,13 @@ class DynamicFilters : public Prepared {
 
   const Arguments<T>& a_;
   const Run& run_;
+  const bool idle_;
   const int lanes_, heads_;  // lanes of a head, and heads of the warp
   const int head_;
   Row *const dropped_, *const normalised_, *const read_;
 };
 
-// A filter for each of a lane's channels, in registers. A thread makes that of one of the block's channels.
+// A filter for each of a lane's channels, in registers. A thread makes that of one of the block's slots.
 template <class T, int N, int kTaps, bool kBackward>
 class LightweightFilters : public Prepared {
   using Row = Pack<float, kTaps>;
@@ -137,8 +148,8 @@ class LightweightFilters : public Prepared {
     Row dropped[kChannels], normalised[kChannels], sums[kBackward ? kWarps : 1][kChannels];
   };
 
-  __device__ LightweightFilters(const Arguments<T>& a, const Run& run, int first_channel, Memory& memory)
-      : a_(a), run_(run), memory_(memory), head_(lesser<int>((first_channel + threadIdx.x) / a.depth, a.heads)) {
+  __device__ LightweightFilters(const Arguments<T>& a, const Run& run, Slots slots, bool idle, Memory& memory)
+      : a_(a), run_(run), memory_(memory), slots_(slots), idle_(idle), head_(lesser(slots.head(threadIdx.x), a.heads)) {
     if (threadIdx.x < kChannels) {
       const T* weights = a.weights + (run.item / a.batch * a.heads + head_) * a.taps;
       Row row = head_ < a.heads ? widen<T, kTaps>(load_some<kTaps>(weights, a.taps)) : Row{};
@@ -165,14 +176,14 @@ class LightweightFilters : public Prepared {
   __device__ void store_gradients() {
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) {
-      V sum = sums_[k];
+      V sum = idle_ ? V{} : sums_[k];
       if (a_.depth > 1) sum[0] += sum[1], sum[2] += sum[3];
-      if (a_.depth > 2) sum[0] = sum_lanes(sum[0] + sum[2], a_.depth / N);
+      if (a_.depth > 2) sum[0] = sum_lanes(sum[0] + sum[2], (1 << slots_.bits) / N);
 #pragma unroll
       for (int n = 0; n < N; ++n) memory_.sums[warp()][lane() * N + n][k] = sum[n];
     }
     __syncthreads();
-    if (threadIdx.x >= kChannels || threadIdx.x & (a_.depth - 1) || head_ == a_.heads) return;
+    if (threadIdx.x >= kChannels || slots_.in_head(threadIdx.x) > 0 || head_ == a_.heads) return;
     Row gradient = {};
     for (const auto& sums : memory_.sums) gradient = gradient + sums[threadIdx.x];
     const Row normalised = memory_.normalised[threadIdx.x];
@@ -187,6 +198,8 @@ class LightweightFilters : public Prepared {
   const Arguments<T>& a_;
   const Run& run_;
   Memory& memory_;
+  const Slots slots_;
+  const bool idle_;
   const int head_;
   Pack<V, kTaps> taps_, sums_ = {};
 };
@@ -199,28 +212,31 @@ constexpr int resident(int element_bytes, int window, bool dynamic, bool backwar
 template <class T, int kTaps, bool kDynamic, bool kBackward>
 __global__ __launch_bounds__(kBlock, resident(sizeof(T), kTaps, kDynamic,
                                               kBackward)) void sliding(const __grid_constant__ Arguments<T> a,
-                                                                       uint32_t across) {
+                                                                       uint32_t across, int head_bits) {
   constexpr int N = sliding_width(kDynamic, sizeof(T), kTaps), kAtOnce = kBackward ? 4 : 8;
   using Filters =
       std::conditional_t<kDynamic, DynamicFilters<T, N, kTaps, kBackward>, LightweightFilters<T, N, kTaps, kBackward>>;
   __shared__ typename Filters::Memory memory;
 
   const uint32_t chunks = a.chunks(), chunk = blockIdx.x / across, item = chunk / chunks;
-  const int first_channel = blockIdx.x % across * 32 * N, channel = first_channel + lane() * N;
+  const Slots slots{int(blockIdx.x % across * 32 * N), head_bits};
+  const int head = slots.head(lane() * N), in_head = slots.in_head(lane() * N);
+  const bool idle = head >= a.heads || in_head >= a.depth;
   const int64_t first_step = int64_t(chunk % chunks) * kChunk + __shfl_sync(~0u, warp(), 0) * kRun;
   const Run run{item, first_step, a.bounds_of(item)};
 
-  Filters filters(a, run, first_channel, memory);
-  // Lanes past the last channel repeat it, so that whole warps take each branch.
-  slide<N, kTaps, kAtOnce, kBackward>(a, run, lesser(channel, a.channels() - N), channel < a.channels(), filters);
+  Filters filters(a, run, slots, idle, memory);
+  // Idle lanes repeat another's channels, so that whole warps take each branch.
+  slide<N, kTaps, kAtOnce, kBackward>(a, run, lesser(head * a.depth + in_head, a.channels() - N), !idle, filters);
   if constexpr (kBackward) filters.store_gradients();
 }
 
 template <class T, int kTaps, bool kDynamic>
 Failure launch_kind(const Arguments<T>& a, bool backward, Stream stream) {
-  const uint32_t across = ceil_div(a.channels(), 32 * sliding_width(kDynamic, sizeof(T), kTaps));
+  const unsigned slots = sliding_slots(a.depth),
+                 across = ceil_div(a.heads * slots, 32 * sliding_width(kDynamic, sizeof(T), kTaps));
   return launch(backward ? sliding<T, kTaps, kDynamic, true> : sliding<T, kTaps, kDynamic, false>,
-                {a.items() * a.chunks() * across, kBlock}, stream, a, across);
+                {a.items() * a.chunks() * across, kBlock}, stream, a, across, std::countr_zero(slots));
 }
 
 template <class T, int kTaps>
