@@ -43,7 +43,7 @@ PROGRAMS = {
     "rnn stepwise": recurrent("tanh", "stepwise", 5, 50, "float32"),
     "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
     "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
-    "send_u_recv in two launches": on_graph(jg.send_u_recv, (50_000, 33), nodes=50_000),
+    "send_u_recv in two launches": on_graph(jg.send_u_recv, (100_000, 33), nodes=100_000),
     "send_u_recv of whole rows": on_graph(jg.send_u_recv, (500, 501), reduce="min"),
     "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
     "send_e_recv": on_graph(jg.send_e_recv, (20_000, 3), reduce="mean"),

@@ -211,13 +211,17 @@ def test_a_star_with_a_million_spokes():
 
 
 def test_a_graph_too_large_for_one_launch():
-    rng, nodes = np.random.default_rng(0), 50_000
+    """Its nodes take 25,782 blocks, where one launch on 132 processors takes up to 16,896."""
+    rng, nodes = np.random.default_rng(0), 100_000
     graph = jg.Graph.from_edges(*(rng.random((2, 520_000)) ** 4 * nodes).astype(int), nodes)
 
     def run(x, y, implementation):
+        if implementation == "reference":  # in float32, its own sum over the largest hub is off by the tolerance
+            x, y = x.astype("float64"), y.astype("float64")
         return [jg.send_u_recv(graph, v, r, implementation=implementation) for v, r in ((x, "sum"), (y, "max"))]
 
-    assert_matches_reference(run, (values(rng, nodes, (33,), "float32"),) * 2)
+    with jax.enable_x64():
+        assert_matches_reference(run, (values(rng, nodes, (33,), "float32"),) * 2)
 
 
 @pytest.mark.parametrize(("dtype", "features"), [("float32", (7, 53)), ("bfloat16", (9, 40))])
