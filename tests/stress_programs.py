@@ -57,6 +57,8 @@ PROGRAMS = {
     "tiled lightweight conv": shaped(jg.lightweight_conv, (9, 300, 111), (37, 13), dtype="bfloat16"),
     "direct conv": shaped(jg.dynamic_conv, (3, 70, 18), (3, 70, 2, 67)),
     "direct lightweight conv": shaped(jg.lightweight_conv, (2, 70, 600), (2, 5)),
+    "long conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (2, 300, 6), (2, 300, 2, 261)),
+    "long lightweight conv": shaped(jg.lightweight_conv, (2, 300, 8), (2, 261), dtype="bfloat16"),
     "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
     "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),
 }

@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import gc
+import re
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import TOLERANCE, assert_close, rnn_weights
-from stress_programs import PROGRAMS, checksums
+from stress_programs import PROGRAMS, checksums, compiled
 
 import jaxgrad as jg
 from jaxgrad.reference.dropout import make_noise, philox
@@ -39,6 +41,20 @@ def another_process_on_the_gpu():
             assert load.poll() is None
         finally:
             load.kill()
+
+
+def test_the_programs_launch_every_kernel(tmp_path):
+    """Sizes pick the kernel, so tuning can move a program off the one that it was written for."""
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[1] / "src").rglob("*.cu*"))
+    kernels = set(re.findall(r"__global__[^{]*?void (\w+)\(", sources))
+    calls = [compiled(name) for name in PROGRAMS]
+    jax.block_until_ready([call() for call in calls])  # compiling under the profiler is slow
+    with jax.profiler.trace(tmp_path):
+        jax.block_until_ready([call() for call in calls])
+    planes = jax.profiler.ProfileData.from_file(str(next(tmp_path.rglob("*.xplane.pb")))).planes
+    names = [event.name for plane in planes if "GPU" in plane.name for line in plane.lines for event in line.events]
+    launched = set(re.findall(r"void jaxgrad::[^<]*::(\w+)<", "\n".join(names)))
+    assert kernels - launched == {"whole_processor"}  # which only serves a query of occupancy
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
