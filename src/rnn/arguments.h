@@ -12,6 +12,10 @@ namespace jaxgrad::rnn {
 // Callers pad the hidden size to a multiple of this.
 inline constexpr int kHiddenMultiple = 16;
 
+// How many sums a unit gets from the recurrent product at each pass, and how many values it sends into the next.
+constexpr int sums_a_unit(int gates, bool backward) { return backward ? 1 : gates; }
+constexpr int sent_a_unit(int gates, bool backward) { return backward ? gates : 1; }
+
 enum RowFlags : uint8_t {
   kDead = 1,   // carries the state and puts out zeros
   kClear = 2,  // starts from a zero state

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/device.h"
+#include "rnn/arguments.h"
 
 namespace jaxgrad::rnn {
 
@@ -54,8 +55,8 @@ struct Problem {
   bool backward;
   bool precise;  // float32 products at full precision, as three TF32 ones
 
-  int sums_a_unit() const { return backward ? 1 : gates; }
-  int sent_a_unit() const { return backward ? gates : 1; }
+  int sums_a_unit() const { return rnn::sums_a_unit(gates, backward); }
+  int sent_a_unit() const { return rnn::sent_a_unit(gates, backward); }
   auto operator<=>(const Problem&) const = default;
 };
 

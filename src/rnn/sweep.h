@@ -31,8 +31,8 @@ struct At {
 
 template <class Cell, bool kBackward>
 struct SweepSizes {
-  static constexpr int kSums = kBackward ? 1 : Cell::kGates;
-  static constexpr int kSent = kBackward ? Cell::kGates : 1;
+  static constexpr int kSums = sums_a_unit(Cell::kGates, kBackward);
+  static constexpr int kSent = sent_a_unit(Cell::kGates, kBackward);
   static constexpr int kCarried = Cell::kStates + (kBackward ? Cell::kLearned : 0);
   static constexpr int kFirstStepPass = kBackward ? 0 : 1;
 };

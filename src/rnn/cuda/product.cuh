@@ -92,7 +92,7 @@ class Product {
   }
 
  private:
-  static constexpr int kSums = kBackward ? 1 : kGates, kSent = kBackward ? kGates : 1;
+  static constexpr int kSums = sums_a_unit(kGates, kBackward), kSent = sent_a_unit(kGates, kBackward);
   static constexpr int kTiles = 8, kChunkElements = kChunkBytes / sizeof(T), kWordElements = 4 / sizeof(T);
 
   // Tile 2·k + m is step k of the depth for half m of the rows. Rows are dealt out so that a lane's accumulators hold
