@@ -13,44 +13,77 @@ JAXGRAD_INLINE int64_t count_filter_rows(const Arguments<T>& a, bool gradient) {
   return (a.dynamic ? a.items() * a.steps : gradient ? a.items() * a.chunks() : a.groups) * a.heads;
 }
 
+// Where one row's taps lie.
+template <class T>
+class FilterRow {
+ public:
+  JAXGRAD_INLINE FilterRow(const Arguments<T>& a, int64_t index, bool gradient)
+      : a_(a), index_(index), gradient_(gradient), in_weights_(index * a.taps), in_scratch_(in_weights_) {
+    if (a.dynamic) return;
+    in_weights_ = (item() / a.batch * a.heads + head()) * a.taps;
+    in_scratch_ = outer() * a.taps * a.channels() + head() * a.depth, stride_ = a.channels(), copies_ = a.depth;
+  }
+
+  JAXGRAD_INLINE int64_t item() const {
+    return a_.dynamic ? outer() / a_.steps : gradient_ ? outer() / a_.chunks() : outer() * a_.batch;
+  }
+  JAXGRAD_INLINE int64_t step() const { return a_.dynamic ? outer() - item() * a_.steps : 0; }
+  JAXGRAD_INLINE int head() const { return index_ - outer() * a_.heads; }
+
+  JAXGRAD_INLINE T weight(int tap) const { return a_.weights[in_weights_ + tap]; }
+
+  JAXGRAD_INLINE void store_filter(int tap, Wide<T> value) const {
+    Wide<T>* to = a_.filters + in_scratch_ + int64_t(tap) * stride_;
+    to[0] = value;
+    for (int c = 1; c < copies_; ++c) to[c] = value;
+  }
+
+  JAXGRAD_INLINE Wide<T> filter_gradient(int tap) const {
+    const Wide<T>* from = a_.d_filters + in_scratch_ + int64_t(tap) * stride_;
+    Wide<T> sum = from[0];
+    for (int c = 1; c < copies_; ++c) sum += from[c];
+    return sum;
+  }
+
+  template <class Convert>
+  JAXGRAD_INLINE void store_gradient(int tap, Wide<T> value) const {
+    const int64_t at = index_ * a_.taps + tap;
+    a_.dynamic ? void(a_.d_weights[at] = Convert::narrow(value)) : void(a_.d_chunks[at] = value);
+  }
+
+ private:
+  JAXGRAD_INLINE int64_t outer() const { return index_ / a_.heads; }
+
+  const Arguments<T>& a_;
+  const int64_t index_;
+  const bool gradient_;
+  int64_t in_weights_, in_scratch_;
+  int stride_ = 1, copies_ = 1;
+};
+
 // `Convert` widens and narrows T. `w` and `d` have room for this thread's taps. A row past the last does nothing but
 // keep its threads' company.
 template <bool kGradient, class Convert, class T, class Taps>
-JAXGRAD_INLINE void process_filter_row(const Arguments<T>& a, int64_t row, Taps taps, Wide<T>* w, Wide<T>* d) {
-  const bool exists = row < count_filter_rows(a, kGradient);
-  const int64_t outer = row / a.heads, head = row - outer * a.heads;
-  const int64_t item = a.dynamic ? outer / a.steps : kGradient ? outer / a.chunks() : outer * a.batch;
-  const int64_t step = a.dynamic ? outer - item * a.steps : 0;
-  const bool live = exists && (!a.dynamic || a.bounds_of(item).outputs.holds(step));
-  const T* weights = a.weights + (a.dynamic ? row : item / a.batch * a.heads + head) * a.taps;
-  const int copies = a.dynamic ? 1 : a.depth, stride = a.dynamic ? 1 : a.channels();
-  const int64_t first = a.dynamic ? row * a.taps : outer * a.taps * stride + head * a.depth;
+JAXGRAD_INLINE void process_filter_row(const Arguments<T>& a, int64_t index, Taps taps, Wide<T>* w, Wide<T>* d) {
+  const FilterRow<T> row(a, index, kGradient);
+  const bool exists = index < count_filter_rows(a, kGradient);
+  const bool live = exists && (!a.dynamic || a.bounds_of(row.item()).outputs.holds(row.step()));
   const auto each_real = [&](auto f) {
     taps.each([&](int slot, int k) {
-      if (exists && k < a.taps) f(slot, k, first + int64_t(k) * stride);
+      if (exists && k < a.taps) f(slot, k);
     });
   };
 
-  const Filter<T, Taps> filter(a, taps, item, step, head, live);
-  taps.each([&](int slot, int k) { w[slot] = live && k < a.taps ? Convert::widen(weights[k]) : 0; });
+  const Filter<T, Taps> filter(a, taps, row.item(), row.step(), row.head(), live);
+  taps.each([&](int slot, int k) { w[slot] = live && k < a.taps ? Convert::widen(row.weight(k)) : 0; });
   filter.normalise(w);
   if constexpr (kGradient) {
-    each_real([&](int slot, int, int64_t at) {
-      Wide<T> sum = a.d_filters[at];
-      for (int c = 1; c < copies; ++c) sum += a.d_filters[at + c];
-      d[slot] = sum;
-    });
+    each_real([&](int slot, int k) { d[slot] = row.filter_gradient(k); });
     filter.pull_back(w, d);
-    each_real([&](int slot, int k, int64_t) {
-      a.dynamic ? void(a.d_weights[row * a.taps + k] = Convert::narrow(d[slot]))
-                : void(a.d_chunks[row * a.taps + k] = d[slot]);
-    });
+    each_real([&](int slot, int k) { row.template store_gradient<Convert>(k, d[slot]); });
   } else {
     filter.drop(w);
-    each_real([&](int slot, int, int64_t at) {
-      a.filters[at] = w[slot];
-      for (int c = 1; c < copies; ++c) a.filters[at + c] = w[slot];
-    });
+    each_real([&](int slot, int k) { row.store_filter(k, w[slot]); });
   }
 }
 

@@ -56,18 +56,12 @@ T dot(const T* a, const T* a_end, const T* b, const T* b_end, int size) {
   return S::sum(sums);
 }
 
-template <class T>
-struct Unconverted {
-  static T widen(T x) { return x; }
-  static T narrow(T x) { return x; }
-};
-
 }  // namespace
 
 template <cpu::Isa kIsa, class T>
 JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::process_filters(const Arguments<T>& a, bool gradient, int64_t begin,
                                                             int64_t end, T* work) {
-  if (a.dynamic && !a.renormalize && !a.dropout.seeds) return process_in_lanes(a, gradient, begin, end, work);
+  if (!a.renormalize && !a.dropout.seeds) return process_in_lanes(a, gradient, begin, end, work);
   for (int64_t row = begin; row < end; ++row) {
     gradient ? process_filter_row<true, Unconverted<T>>(a, row, AllTaps{a.taps}, work, work + a.taps)
              : process_filter_row<false, Unconverted<T>>(a, row, AllTaps{a.taps}, work, work + a.taps);
