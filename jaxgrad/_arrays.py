@@ -47,11 +47,11 @@ def without_padding(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return x if lengths is None else jnp.where(live_steps(lengths, x.shape[-2])[..., None], x, 0)
 
 
-def pad_axis(x: jax.Array, axis: int, size: int, mode: str = "constant") -> jax.Array:
+def pad_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
     """Pads the end of one axis, up to `size`."""
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
-    return x if size == x.shape[axis] else jnp.pad(x, widths, mode=mode if x.size else "constant")
+    return x if size == x.shape[axis] else jnp.pad(x, widths)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -21,7 +21,6 @@ from jaxgrad.types import RNNWeights
 _DEAD, _CLEAR = 1, 2
 _ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
 _CUBLAS_WORKSPACE = 32 << 20
-_COSTLY_TO_COPY = {"cpu": 256, "cuda": 1024}  # the hidden size from which padding the weights outweighs a step
 
 wanted_schedule = contextvars.ContextVar("wanted_schedule", default="any")
 
@@ -71,11 +70,14 @@ class Recurrent(Operation):
     def prefers_reference(self, platform: str, inputs: Inputs) -> bool:
         """XLA does a single step in fewer launches, and a few steps in less time than padding large weights takes."""
         (*batch, steps, _), hidden = inputs.x.shape, inputs.states[0][0].shape[-1]
-        copies_weights = hidden % HIDDEN_MULTIPLE != 0 and hidden >= _COSTLY_TO_COPY[platform]
-        outweighs_batch = copies_weights and hidden >= 4 * math.prod(batch)
+
+        def pads(least_hidden: int, times_batch: int) -> bool:
+            return hidden % HIDDEN_MULTIPLE != 0 and hidden >= max(least_hidden, times_batch * math.prod(batch))
+
         if platform == "cuda":
-            return steps <= (2 if outweighs_batch else 1)
-        return self.cell != "egru" and steps <= (7 if outweighs_batch else 4 if copies_weights else 1)
+            return steps <= (2 if pads(1024, times_batch=4) else 1)
+        most_steps = 7 if pads(192, times_batch=4) else 4 if pads(64, times_batch=1) else 1
+        return self.cell != "egru" and steps <= most_steps
 
     @property
     def name(self) -> str:
@@ -158,9 +160,8 @@ class Recurrent(Operation):
         gates, hidden, features = CELLS[self.cell].gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
         padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, _ALIGNED_INPUT)
 
-        # A padding unit copies a real one, so it is finite when that is. Its row of the weights is zero.
         def matrix(w: jax.Array, rows: int) -> jax.Array:
-            columns = pad_axis(w.reshape(len(w), gates, hidden), 2, padded, "edge")
+            columns = _pad_units(w.reshape(len(w), gates, hidden), padded)
             return pad_axis(columns, 0, rows).reshape(rows, gates * padded)
 
         def parameters(w: RNNWeights, threshold: jax.Array | None) -> jax.Array:
@@ -178,9 +179,7 @@ class Recurrent(Operation):
             x=pad_axis(inputs.x, -1, aligned),
             kernel=jnp.concatenate([matrix(w.kernel, aligned) for w in inputs.weights], axis=1),
             weights=jnp.stack([matrix(w.recurrent_kernel, padded) for w in inputs.weights]),
-            parameters=pad_axis(
-                jnp.stack(list(map(parameters, inputs.weights, inputs.thresholds))), -1, padded, "edge"
-            ),
+            parameters=_pad_units(jnp.stack(list(map(parameters, inputs.weights, inputs.thresholds))), padded),
             initial=_pack_states(inputs.states, padded),
         )
 
@@ -230,6 +229,16 @@ class Recurrent(Operation):
 
     def _reversed(self, directions: int) -> list[bool]:
         return [self.reverse, not self.reverse][:directions]
+
+
+def _pad_units(columns: jax.Array, padded: int) -> jax.Array:
+    """A padding unit copies a real one, so it is finite when that is. Its row of the weights is zero, and so is its
+    gradient, which XLA would take several passes over the weights to add."""
+    missing = padded - columns.shape[-1]
+    if missing == 0:
+        return columns
+    copies = jnp.broadcast_to(jax.lax.stop_gradient(columns[..., -1:]), (*columns.shape[:-1], missing))
+    return jnp.concatenate([columns, copies], axis=-1)
 
 
 def _pack_states(states: tuple[State, ...], padded: int) -> jax.Array:

@@ -211,6 +211,8 @@ def test_inference_writes_no_residuals():
     [
         ("cpu", "lstm", 2, 20, 2),
         ("cpu", "lstm", 2, 256, 2),
+        ("cpu", "gru", 100, 65, 2),
+        ("cpu", "gru", 2, 65, 5),
         ("cpu", "gru", 100, 257, 5),
         ("cpu", "gru", 2, 257, 8),
         ("cpu", "egru", 2, 257, 1),
