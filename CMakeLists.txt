@@ -79,8 +79,9 @@ function(add_cuda_kernels name)
 endfunction()
 
 add_cuda_kernels(cuda_kernels src/common/cuda/device.cu src/graph/cuda/aggregate.cu src/graph/cuda/map.cu
-                 src/conv/cuda/banded.cu src/conv/cuda/direct.cu src/conv/cuda/narrow.cu src/conv/cuda/sliding.cu
-                 src/conv/cuda/tiled.cu src/dropout/cuda/launch.cu)
+                 src/conv/cuda/banded.cu src/conv/cuda/direct.cu src/conv/cuda/narrow.cu
+                 src/conv/cuda/sliding_dynamic.cu src/conv/cuda/sliding_lightweight.cu src/conv/cuda/tiled.cu
+                 src/dropout/cuda/launch.cu)
 
 file(STRINGS src/rnn/cells.h cells REGEX "^#define JAXGRAD_CELLS")
 string(REGEX MATCHALL "[A-Z][a-z]+" cells "${cells}")

@@ -83,6 +83,7 @@ void define_conv_plans(nb::module_& m) {
       .value("banded", Schedule::kBanded)
       .value("tiled", Schedule::kTiled);
   m.def("conv_schedule", choose_schedule);
+  m.def("conv_gradient_parts", gradient_parts);
 }
 
 }  // namespace

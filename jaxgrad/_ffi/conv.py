@@ -99,11 +99,8 @@ class Convolution(Operation):
 
         operands = {"x": x.reshape(*items, inputs, channels), "weights": weights, "bounds": arrays.get("bounds")}
         operands |= local_noise(arrays, heads=taps)
-        results = {"y": own(*items, steps, channels)}
         if backward:
             operands["d_y"] = arrays["d_y"].reshape(*items, steps, channels)
-            d_weights = own(*weights.shape) if self._dynamic else widened(*items, chunks, heads, taps)
-            results = {"d_x": own(*items, inputs, channels), "d_weights": d_weights}
         d_filters = widened(*weights.shape) if self._dynamic else widened(*items, chunks, taps, channels)
         scratch = {
             "filters": widened(*weights.shape) if self._dynamic else widened(items[0], taps, channels),
@@ -118,7 +115,12 @@ class Convolution(Operation):
             "mask_stride": mask_stride,
         }
 
-        def run(invoker: Any, fused: bool) -> Arrays:
+        def run(invoker: Any, schedule: Any) -> Arrays:
+            fused, parts = schedule.name != "direct", chunks * native.conv_gradient_parts(schedule, depth)
+            results = {"y": own(*items, steps, channels)}
+            if backward:
+                d_weights = own(*weights.shape) if self._dynamic else widened(*items, parts, heads, taps)
+                results = {"d_x": own(*items, inputs, channels), "d_weights": d_weights}
             outputs = invoker(
                 "conv",
                 operands,
@@ -130,11 +132,12 @@ class Convolution(Operation):
                 fused=fused,
                 **{name: np.int64(size) for name, size in sizes.items()},
             )
-            if backward:
-                return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": outputs["d_weights"]}
-            return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
+            if not backward:
+                return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
+            gradient = outputs["d_weights"] if self._dynamic else outputs["d_weights"].sum(-3, keepdims=True)
+            return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": gradient}
 
-        schedule = native.conv_schedule(self._dynamic, x.dtype.itemsize, heads, depth, taps)
+        on_gpu = native.conv_schedule(self._dynamic, x.dtype.itemsize, heads, depth, taps)
         return jax.lax.platform_dependent(
-            cpu=lambda: run(invoke_on_cpu, False), cuda=lambda: run(invoke, schedule.name != "direct")
+            cpu=lambda: run(invoke_on_cpu, native.ConvSchedule.direct), cuda=lambda: run(invoke, on_gpu)
         )

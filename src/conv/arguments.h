@@ -7,7 +7,7 @@
 
 namespace jaxgrad::conv {
 
-// A lightweight filter's gradient comes out as one partial sum for each chunk of this many steps.
+// A lightweight filter's gradient comes out as partial sums for each chunk of this many steps.
 inline constexpr int kChunk = 128;
 
 struct Span {
@@ -38,7 +38,7 @@ struct Arguments {
   const T* d_y;
   T* d_x;
   T* d_weights;       // if dynamic
-  Wide<T>* d_chunks;  // if not: [item, chunks, heads, taps]
+  Wide<T>* d_chunks;  // if not: [item, chunks, parts, heads, taps], with the parts that plan.h gives
 
   // Scratch of the direct schedules: as `weights` if dynamic, else [group, taps, channels] and [item, chunks, taps,
   // channels].

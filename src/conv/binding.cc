@@ -28,6 +28,11 @@ namespace jaxgrad::conv {
 namespace {
 
 template <class T>
+Schedule schedule_of(const Arguments<T>& a, const Options& o) {
+  return o.fused ? choose_schedule(a.dynamic, sizeof(T), a.heads, a.depth, a.taps) : Schedule::kDirect;
+}
+
+template <class T>
 Arguments<T> read_arguments(Buffers& b, const Options& o) {
   const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), inputs = b.extent(0, 2), channels = b.extent(0, 3);
   b.expect(o.heads > 0 && channels % o.heads == 0 && channels <= INT32_MAX, "the heads must divide the channels");
@@ -48,7 +53,8 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
     a.d_y = b.operand<T>("d_y", y);
     a.d_x = b.result<T>("d_x", x);
     if (o.dynamic) a.d_weights = b.result<T>("d_weights", per_step);
-    if (!o.dynamic) a.d_chunks = b.result<Wide<T>>("d_weights", {groups, batch, a.chunks(), o.heads, o.taps});
+    const int64_t parts = a.chunks() * gradient_parts(schedule_of(a, o), a.depth);
+    if (!o.dynamic) a.d_chunks = b.result<Wide<T>>("d_weights", {groups, batch, parts, o.heads, o.taps});
   } else {
     a.y = b.result<T>("y", y);
   }
@@ -100,15 +106,15 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   Buffers b("conv", operands, results);
   return dispatch_type<float, double, BFloat16, Half>(b.type(0), [&]<class T>(T) {
     const Arguments<T> a = read_arguments<T>(b, options);
-    const Schedule schedule =
-        options.fused ? choose_schedule(a.dynamic, sizeof(T), a.heads, a.depth, a.taps) : Schedule::kDirect;
+    const Schedule schedule = schedule_of(a, options);
     b.expect(!options.fused || schedule != Schedule::kDirect, "no fused schedule fits these sizes");
     Wide<T>* rows = a.taps > kMostHeldTaps ? b.result<Wide<T>>("rows", {kLongFilterWarps, 2, a.taps}) : nullptr;
     return b.finish([&]() -> Failure {
       if (a.items() == 0) return nullptr;
       if (schedule == Schedule::kNarrow) return launch_narrow(a, options.backward, stream);
       if constexpr (sizeof(T) <= 4) {
-        if (schedule == Schedule::kSliding) return launch_sliding(a, options.backward, stream);
+        if (schedule == Schedule::kSliding)
+          return (a.dynamic ? launch_sliding_dynamic<T> : launch_sliding_lightweight<T>)(a, options.backward, stream);
         if (schedule == Schedule::kTiled) return launch_tiled(a, options.backward, stream);
       }
       if constexpr (sizeof(T) == 2) {

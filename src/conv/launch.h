@@ -29,6 +29,9 @@ template <class T>
 Failure launch_narrow(const Arguments<T>& a, bool backward, Stream stream);
 
 template <class T>
-Failure launch_sliding(const Arguments<T>& a, bool backward, Stream stream);
+Failure launch_sliding_dynamic(const Arguments<T>& a, bool backward, Stream stream);
+
+template <class T>
+Failure launch_sliding_lightweight(const Arguments<T>& a, bool backward, Stream stream);
 
 }  // namespace jaxgrad::conv

@@ -108,18 +108,24 @@ def test_random_options(kind, seed):
     assert_random_options_match(kind, seed, FLOATS[seed % 4], int(rng.integers(1, 4)), depth, int(rng.integers(1, 20)))
 
 
-# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps, and with idle lanes in a
-# head. Tiled: one head a block and several, one slab and several. Direct: with vectors and without.
+# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps, with idle lanes in a head,
+# and with heads that straddle warps. Tiled: one head a block and several, one slab and several. Direct: with vectors
+# and without.
 SIZES = {
-    ("sliding", "dynamic"): [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 2, 256, 1),
-                             ("float32", 11, 16, 2), ("float32", 3, 32, 7), ("float32", 2, 128, 8),
-                             ("bfloat16", 7, 24, 3), ("float32", 5, 12, 4), ("float16", 3, 100, 6)],
-    ("sliding", "lightweight"): [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 6, 2, 7),
-                                 ("float32", 3, 128, 8), ("float32", 33, 4, 1), ("float32", 1, 16, 5),
-                                 ("bfloat16", 3, 48, 2), ("float32", 11, 12, 4), ("float16", 2, 100, 7)],
-    ("tiled", None): [("bfloat16", 131, 3, 10), ("float32", 301, 1, 9), ("float16", 2, 101, 5),
-                      ("float32", 1, 256, 12)],
-    ("direct", None): [("bfloat16", 2, 260, 5), ("float32", 1, 257, 9)],
+    ("sliding", "dynamic"): [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 1, 2048, 1),
+                             ("float32", 11, 16, 2), ("float32", 3, 32, 7), ("float32", 2, 300, 8),
+                             ("bfloat16", 7, 24, 3), ("float32", 37, 12, 4), ("float16", 3, 100, 6),
+                             ("float32", 7, 50, 3), ("bfloat16", 5, 150, 5), ("float32", 13, 5, 2),
+                             ("float32", 2, 255, 4), ("float16", 5, 37, 7), ("float32", 40, 3, 8)],
+    ("sliding", "lightweight"): [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 9, 2, 7),
+                                 ("float32", 3, 128, 8), ("float32", 33, 4, 1), ("float32", 1, 48, 5),
+                                 ("float32", 11, 12, 4), ("float16", 2, 100, 7), ("float32", 8, 33, 2),
+                                 ("bfloat16", 7, 50, 3), ("float32", 3, 301, 4), ("float32", 32, 31, 6)],
+    ("narrow", "dynamic"): [("bfloat16", 67, 2, 2), ("float32", 5, 3, 4), ("float16", 9, 3, 3),
+                            ("float32", 33, 4, 3), ("float64", 3, 3, 2), ("bfloat16", 7, 1, 8)],
+    ("tiled", None): [("bfloat16", 131, 3, 10), ("float32", 301, 1, 9), ("float16", 2, 101, 11),
+                      ("float32", 1, 256, 12), ("float32", 2, 7, 3)],
+    ("direct", None): [("bfloat16", 2, 260, 10), ("float32", 1, 257, 9)],
 }  # fmt: skip
 
 

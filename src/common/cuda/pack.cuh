@@ -122,10 +122,11 @@ __device__ __forceinline__ Stored<T, N> narrow(const Pack<Wide<T>, N>& x) {
 }
 
 // CUDA's own vector types, which the compiler does not split into narrower accesses.
-template <int kBytes>
-using Access =
-    std::conditional_t<kBytes >= 16, Pack<uint4, kBytes / 16 + (kBytes < 16)>,
-                       std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+template <int kBytes, int kPiece = std::gcd(kBytes, 16)>
+using Access = Pack<
+    std::conditional_t<kPiece == 16, uint4,
+                       std::conditional_t<kPiece == 8, uint2, std::conditional_t<kPiece == 4, uint32_t, uint16_t>>>,
+    kBytes / kPiece>;
 
 template <int N, class T>
 __device__ __forceinline__ Stored<T, N> load_stored(const T* from) {

@@ -40,10 +40,14 @@ JAXGRAD_PTX T load_shared(uint32_t from) {
   } else if constexpr (sizeof(T) == 8) {
     asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(from) : "memory");
   } else {
-    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(from)
-                 : "memory");
+    static_assert(sizeof(T) % 16 == 0);
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; i += 4) {
+      asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3])
+                   : "r"(from + 4 * i)
+                   : "memory");
+    }
   }
   return bit_cast<T>(x);
 }
@@ -56,8 +60,13 @@ JAXGRAD_PTX void store_shared(uint32_t to, const T& value) {
   } else if constexpr (sizeof(T) == 8) {
     asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(to), "r"(x[0]), "r"(x[1]) : "memory");
   } else {
-    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
-                 : "memory");
+    static_assert(sizeof(T) % 16 == 0);
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; i += 4) {
+      asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to + 4 * i), "r"(x[i]), "r"(x[i + 1]), "r"(x[i + 2]),
+                   "r"(x[i + 3])
+                   : "memory");
+    }
   }
 }
 

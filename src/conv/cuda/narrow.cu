@@ -1,5 +1,7 @@
-// The narrow schedule: short dynamic filters with one channel a head. The weights then outweigh the data, so they are
-// read once each way and never stored. A thread takes one channel through a run of steps.
+// The narrow schedule: short dynamic filters with a few channels a head. The weights then weigh as much as the data, so
+// they are read once each way and never stored. A thread takes one head through a run of steps.
+#include <array>
+
 #include "conv/cuda/window.cuh"
 #include "conv/launch.h"
 
@@ -33,8 +35,9 @@ class OwnFilters {
     return dropped;
   }
 
-  __device__ void learn(int step, Pack<Wide<T>, 1> d_y, const Pack<Pack<Wide<T>, 1>, kTaps>& window) const {
-    Row gradient = generate<kTaps>([&](int k) { return d_y[0] * window[k][0]; });
+  template <class V>
+  __device__ void learn(int step, const V& d_y, const Pack<V, kTaps>& window) const {
+    Row gradient = correlate(d_y, window);
     filter(step).pull_back(normalised_.at, gradient.at);
     store_some(d_weights_.from(step).at(0), gradient, a_.taps);
   }
@@ -52,28 +55,31 @@ class OwnFilters {
   Row normalised_;
 };
 
-template <class T, int kTaps, bool kBackward>
+template <class T, int kDepth, int kTaps, bool kBackward>
 __global__ __launch_bounds__(kBlock) void narrow_filters(const __grid_constant__ Arguments<T> a, int64_t runs) {
   const Place place(runs, a.heads);
   if (place.item >= a.items()) return;
   const Run run{place.item, place.block * kRun, a.bounds_of(place.item)};
   OwnFilters<T, kTaps> filters(a, run, place.column);
-  slide<1, kTaps, kAtOnce, kBackward>(a, run, place.column, true, filters);
+  slide<kDepth, kTaps, kAtOnce, kBackward>(a, run, place.column * kDepth, true, filters);
 }
 
-template <class T, int kTaps>
-Failure launch_taps(const Arguments<T>& a, bool backward, Stream stream) {
+template <class T, int kDepth, int kTaps>
+Failure launch_sizes(const Arguments<T>& a, bool backward, Stream stream) {
   const int64_t runs = ceil_div(greater(a.inputs, a.steps), kRun);
   const Grid grid{ceil_div(a.items() * runs * a.heads, kBlock), kBlock};
-  return launch(backward ? narrow_filters<T, kTaps, true> : narrow_filters<T, kTaps, false>, grid, stream, a, runs);
+  return launch(backward ? narrow_filters<T, kDepth, kTaps, true> : narrow_filters<T, kDepth, kTaps, false>, grid,
+                stream, a, runs);
 }
 
 }  // namespace
 
 template <class T>
 Failure launch_narrow(const Arguments<T>& a, bool backward, Stream stream) {
-  return window_rows(a.taps) == 4 ? launch_taps<T, 4>(a, backward, stream)
-                                  : launch_taps<T, kMostShortTaps>(a, backward, stream);
+  constexpr std::array kByDepth = {launch_sizes<T, 1, 4>, launch_sizes<T, 2, 4>, launch_sizes<T, 3, 4>,
+                                   launch_sizes<T, 4, 4>};
+  static_assert(kByDepth.size() == kMostNarrowDepth);
+  return (window_rows(a.taps) == 4 ? kByDepth[a.depth - 1] : launch_sizes<T, 1, kMostShortTaps>)(a, backward, stream);
 }
 
 #define JAXGRAD_INSTANTIATE(T) template Failure launch_narrow(const Arguments<T>&, bool, Stream);

@@ -55,7 +55,7 @@ class Channel {
   // Up to 16 rows, which are this block's own before `end`.
   __device__ Rows<T> from(int row, int end) const {
     const auto before = [&](int limit) { return (1u << lesser(greater(limit - row, 0), 16)) - 1; };
-    return {pinned(rows_.at(row)), rows_.stride, before(lesser(end_, end)) & ~before(begin_), before(end)};
+    return {rows_.at(row), rows_.stride, before(lesser(end_, end)) & ~before(begin_), before(end)};
   }
 
  private:

@@ -39,7 +39,13 @@ struct Rows {
 
   __device__ bool is_real(int i) const { return real & 1u << i; }
   __device__ bool is_own(int i) const { return own & 1u << i; }
-  __device__ T* at(int i) const { return (T*)((const char*)first + int64_t(i) * stride); }
+  // In one instruction, where the compiler would take up to eight.
+  __device__ T* at(int i) const {
+    T* address;
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(i), "l"(first));
+    __builtin_assume(__isGlobal(address));
+    return address;
+  }
 
   // Zeros for a row that is not real.
   template <int N>
@@ -77,6 +83,17 @@ class Column {
 template <bool kBackward, class T>
 __device__ int first_step(const Arguments<T>& a) {
   return kBackward ? a.padding + 1 - a.taps : 0;
+}
+
+// The gradient of a filter that N channels share.
+template <class Real, int N, int kTaps>
+__device__ Pack<Real, kTaps> correlate(const Pack<Real, N>& d_y, const Pack<Pack<Real, N>, kTaps>& window) {
+  return generate<kTaps>([&](int k) {
+    Real sum = d_y[0] * window[k][0];
+#pragma unroll
+    for (int n = 1; n < N; ++n) sum += d_y[n] * window[k][n];
+    return sum;
+  });
 }
 
 // Takes N channels through a run, with the loads of kAtOnce steps under way together. `filters` supplies:
