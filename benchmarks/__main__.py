@@ -24,6 +24,7 @@ SUITES = {
     "graph": graph.cases,
     "graph-building": graph.building_cases,
     "convolution": convolution.cases,
+    "convolution-awkward": convolution.awkward_cases,
     "dropout": convolution.dropout_cases,
     "scaling": scaling.cases,
     "recurrent-sweep": sweep.recurrent_cases,

@@ -1,6 +1,8 @@
 """Causal convolutions with a softmax, and dropout; beside the best forms known for XLA."""
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 
 import jaxgrad as jg
 from benchmarks.harness import ON_GPU, Case, random_arrays
+from benchmarks.recurrent import DTYPES
 
 # (batch, steps, channels, heads, taps)
 GPU_WORKLOADS = {
@@ -21,6 +24,13 @@ GPU_WORKLOADS = {
 CPU_WORKLOADS = {"k7": (8, 512, 512, 8, 7), "k31": (8, 512, 512, 8, 31)}
 WORKLOADS = GPU_WORKLOADS if ON_GPU else CPU_WORKLOADS
 DEPTHWISE = (16, 4096, 1024, 1024, 4)
+
+# (batch, steps, channels, heads) that suit the kernels badly.
+AWKWARD = {
+    **{f"heads-of-{depth}": (64, 512, 1000 // depth * depth, 1000 // depth) for depth in (3, 5, 27, 50, 100, 150, 301)},
+    "24-channels": (256, 4096, 24, 1),
+    "4-steps": (8192, 4, 400, 8),
+}
 
 
 def shifted_slices(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -52,11 +62,19 @@ def case(kind: str, name: str, shape: tuple[int, ...], dtype: str) -> Case:
 
 def cases() -> Iterator[Case]:
     for kind in ("dynamic", "lightweight"):
-        for dtype in ("bfloat16", "float32") if ON_GPU else ("float32",):
+        for dtype in DTYPES:
             for name, shape in WORKLOADS.items():
                 yield case(kind, name, shape, dtype)
         if ON_GPU:
             yield case(kind, "depthwise k4", DEPTHWISE, "bfloat16")
+
+
+def awkward_cases() -> Iterator[Case]:
+    """At the few taps where XLA is at its best."""
+    for kind, dtype, (name, shape), taps in itertools.product(
+        ("dynamic", "lightweight"), DTYPES, AWKWARD.items(), (2, 4)
+    ):
+        yield dataclasses.replace(case(kind, f"{name}-k{taps}", (*shape, taps), dtype), peer_dtypes=(dtype,))
 
 
 def dropout_cases() -> Iterator[Case]:
@@ -68,7 +86,7 @@ def dropout_cases() -> Iterator[Case]:
     def xla(key: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
-    for dtype in ("bfloat16", "float32") if ON_GPU else ("float32",):
+    for dtype in DTYPES:
         floor = 4 * math.prod(shape) * jnp.dtype(dtype).itemsize
         reference = functools.partial(ours, implementation="reference")
         yield Case(
