@@ -30,7 +30,11 @@ def draw_speed(report: Any) -> None:
     leads: dict[str, list[float]] = {}
     for op, label in LABELS.items():
         for row in sorted(report["rows"], key=lambda row: row["dtype"]):
-            if row["name"].rpartition(" ")[0] == op and row["peers"] and not row["suite"].endswith("sweep"):
+            if (
+                row["name"].rpartition(" ")[0] == op
+                and row["peers"]
+                and not row["suite"].endswith(("sweep", "awkward"))
+            ):
                 leads.setdefault(f"{label}, {row['dtype']}", []).append(min(row["peers"].values()) / row["ms"])
 
     figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
