@@ -1,5 +1,7 @@
 // The tiled schedule: any heads and up to kMostTiledTaps, in one launch each way. A block takes a few heads through a
 // tile of rows. It makes their filters in shared memory, and stages their channels there a slab at a time.
+#include <bit>
+
 #include "conv/cuda/window.cuh"
 #include "conv/launch.h"
 
