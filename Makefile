@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find src tools -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+# Passed by hand, since make before 4.4 keeps the variables of its command line from $(shell).
+SETTINGS := $(shell JAXGRAD_CUDA='$(JAXGRAD_CUDA)' JAXGRAD_CUDA_ARCHITECTURES='$(JAXGRAD_CUDA_ARCHITECTURES)' $(PYTHON) tools/toolchain.py settings)
 # Named after the build's settings, so that changing one builds again.
-INSTALLED := $(VENV)/installed-$(shell echo '$(JAXGRAD_CUDA) $(JAXGRAD_CUDA_ARCHITECTURES) $(JAXGRAD_SANITIZE)' | cksum | cut -d' ' -f1)
+INSTALLED := $(VENV)/installed-$(shell echo "$(SETTINGS) $(JAXGRAD_SANITIZE)" | cksum | cut -d' ' -f1)
 
 .PHONY: install demo test lint format benchmark dist sanitize tools
 
@@ -40,7 +42,7 @@ sanitize:
 # The CUDA programs in tools/, into build/tools.
 tools: $(BIN)/python
 	$(BIN)/pip install -q cmake nanobind jaxlib
-	$(BIN)/cmake -S . -B build/tools -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	JAXGRAD_CUDA=on $(BIN)/cmake -S . -B build/tools -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 	  -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build build/tools --parallel $$(getconf _NPROCESSORS_ONLN) --target time_plans run_schedules
 
@@ -50,7 +52,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): $(NATIVE) CMakeLists.txt pyproject.toml $(wildcard tools/*.py) | $(BIN)/python
-	$(BIN)/pip install --config-settings build-dir=build/$(notdir $(VENV))-$(notdir $@) -e ".[test$$($(BIN)/python tools/toolchain.py gpu-extra)]"
+	$(SETTINGS) $(BIN)/pip install --config-settings build-dir=build/$(notdir $(VENV))-$(notdir $@) -e ".[test$$($(BIN)/python tools/toolchain.py gpu-extra)]"
 	rm -f $(VENV)/installed-*
 	touch $@
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxgrad as jg
 from benchmarks.harness import ON_GPU, Case, normal
-from jaxgrad.reference.rnn import Spiking, gru_cell, lstm_cell, spike
+from jaxgrad.reference.cells import Spiking, gru_cell, lstm_cell, spike
 
 # (steps, batch, hidden)
 GPU_WORKLOADS = {

@@ -1,7 +1,8 @@
 """Hand-written CUDA and CPU kernels, forward and backward, for the layers that XLA runs badly."""
 
 from jaxgrad._ffi.library import EXPORT_CHECKS
-from jaxgrad._ffi.operation import RESIDUALS
+from jaxgrad._transforms.implementation import default_implementation
+from jaxgrad._transforms.operation import RESIDUALS
 from jaxgrad.graph import Graph
 from jaxgrad.ops.conv import dynamic_conv, lightweight_conv
 from jaxgrad.ops.dropout import dropout
@@ -22,6 +23,7 @@ __all__ = [
     "LSTMState",
     "PartitionedGraph",
     "RNNWeights",
+    "default_implementation",
     "dropout",
     "dynamic_conv",
     "edge_softmax",

@@ -12,7 +12,7 @@ import jaxlib
 import numpy as np
 
 import jaxgrad as jg
-from jaxgrad._ffi import library
+from jaxgrad._ffi import devices, library
 
 _TOLERANCE = 1e-4
 _ENDS = np.random.default_rng(0).integers(0, 12, (2, 40))
@@ -55,14 +55,16 @@ def main() -> int:
     cuda = f"CUDA ({library.native.cuda_architectures})" if library.HAS_CUDA else "no CUDA"
     print(f"Kernels built: CPU (using {library.native.cpu_isa()}), {cuda}")
 
-    with_kernels = jax.local_devices(backend="cpu")[:1] + (library.cuda_devices() if library.HAS_CUDA else [])
+    obstacle = devices.obstacle("cuda")
+    with_kernels = jax.local_devices(backend="cpu")[:1] + ([] if obstacle else devices.cuda_devices())
     results = []
     for device in with_kernels:
         print(f"{device} ({device.device_kind})")
         results += [_passes(name, device) for name in _CHECKS]
     for device in jax.local_devices():
         if device.platform != "cpu" and device not in with_kernels:
-            print(f"{device} ({device.device_kind}): no kernels, so it runs plain JAX")
+            reason = obstacle if device in devices.cuda_devices() else "there are no kernels for it"
+            print(f"{device} ({device.device_kind}) runs plain JAX: {reason}")
     return 0 if all(results) else 1
 
 

@@ -8,11 +8,28 @@ import jax
 import jax.numpy as jnp
 
 Tree = TypeVar("Tree")
+Arrays = dict[str, jax.Array]
 
 
 def wide(dtype: Any) -> Any:
     """The type of sums and carried state: at least float32."""
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+def roomy(dtype: Any) -> Any:
+    """The type of a value that is yet to be summed or scaled. float16 lacks the range; bfloat16 has float32's."""
+    return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
+
+
+def spread(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`broadcast_to`, with a gradient that is summed in at least float32."""
+    if x.shape == shape or not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.broadcast_to(x, shape)
+    return jnp.broadcast_to(x.astype(wide(x.dtype)), shape).astype(x.dtype)
+
+
+def is_symbolic(tree: Any) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for x in jax.tree.leaves(tree) for size in jnp.shape(x))
 
 
 @contextlib.contextmanager
@@ -60,4 +77,4 @@ def round_up(size: int, multiple: int) -> int:
 
 def along_rows(values: jax.Array, like: jax.Array) -> jax.Array:
     """One value for each row, shaped to broadcast against `like`."""
-    return values.reshape(len(values), *[1] * (like.ndim - 1))
+    return values.reshape(values.shape[0], *[1] * (like.ndim - 1))

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._checks import Checks
 from jaxgrad.types import RNNWeights
 
 __all__ = ["egru_from_evnn", "rnn_from_equinox", "rnn_from_flax", "rnn_from_torch"]
@@ -16,11 +17,17 @@ _TORCH_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  #
 _TORCH_KEY = re.compile(rf"({'|'.join(_TORCH_FIELDS)})_l(0|[1-9]\d*)(_reverse)?")
 # Paddle's state_dict lists each parameter a second time, under the cell that uses it.
 _PADDLE_ALIAS = re.compile(r"(\d+)\.cell(_fw|_bw)?\.(\w+)")
+_FUNCTIONS = {
+    "tanh": (jnp.tanh, jax.nn.tanh, jax.lax.tanh),
+    "relu": (jax.nn.relu,),
+    "sigmoid": (jax.nn.sigmoid, jax.lax.logistic),
+}
 
 
 def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[RNNWeights | tuple[RNNWeights, RNNWeights]]:
     """The `layers` for `stacked`, from the `state_dict()` of PyTorch's or Paddle's LSTM, GRU or RNN."""
-    source = _Source("rnn_from_torch", {k: v for k, v in state_dict.items() if _aliased(k) not in state_dict})
+    source = _Source("rnn_from_torch", state_dict)
+    source.entries = {k: v for k, v in state_dict.items() if _aliased(k) not in state_dict}
     matches = [match for key in source.entries if (match := _TORCH_KEY.fullmatch(key))]
     source.expect_only(match[0] for match in matches)
     fields = {"weight_ih", "weight_hh"} | {match[1] for match in matches}
@@ -37,11 +44,30 @@ def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[RNNWeights | tuple[RNN
     return [direction(f"_l{i}") for i in range(depth)]
 
 
-def egru_from_evnn(state_dict: Mapping[str, Any]) -> tuple[RNNWeights, jax.Array]:
-    """The `(weights, threshold)` for `egru`, from the `state_dict()` of EvNN's EGRU."""
+def egru_from_evnn(
+    state_dict: Mapping[str, Any], *, dampening: float = 0.7, support: float = 1.0, grad_clip: float | None = None
+) -> tuple[RNNWeights, jax.Array]:
+    """The `(weights, threshold)` for `egru`, from the `state_dict()` of EvNN's EGRU.
+
+    The result cannot carry the checkpoint's settings, so repeat those that are not the defaults. Pass `dampening` and
+    `support` to the op or the layer too. Nothing here clips gradients as `grad_clip` did.
+    """
     source = _Source("egru_from_evnn", state_dict)
+    settings = {
+        "dampening_factor": ("dampening", dampening),
+        "pseudo_derivative_support": ("support", support),
+        "_max_norm": ("grad_clip", -1 if grad_clip is None else grad_clip),
+    }
     keys = RNNWeights._fields[:4]
-    source.expect_only([*keys, "thr"])
+    source.expect_only([*keys, "thr", *settings])
+    for key, (option, value) in settings.items():
+        if key in state_dict:
+            with jax.ensure_compile_time_eval():
+                stored = source[key]
+                # EvNN makes these in float32, and the checkpoint may have been cast since.
+                rounding = max(float(jnp.finfo(stored.dtype).eps), 1e-6)
+                if abs(stored.item() - value) > rounding * abs(value):
+                    source.refuse(f"{key} = {stored.item():.7g}", f"{option}={stored.item():.7g}")
     weights = source.checked(RNNWeights(*[source[key] for key in keys]), keys, gates=(3,))
     source.expect_shape("thr", source["thr"], weights.recurrent_kernel.shape[:1])
 
@@ -53,21 +79,19 @@ def egru_from_evnn(state_dict: Mapping[str, Any]) -> tuple[RNNWeights, jax.Array
     return jax.tree.map(reorder, weights), source["thr"].clip(0, 1)
 
 
-def rnn_from_flax(cell: Any) -> RNNWeights:
-    """The weights of an NNX `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`, or of a Linen one's params."""
-    name = "rnn_from_flax"
-    if getattr(cell, "residual", False):
-        raise ValueError(f"{name}: a SimpleCell with residual=True is not a plain RNN")
-    for attribute, allowed in (("gate_fn", ("sigmoid",)), ("activation_fn", ("tanh", "relu"))):
-        function = getattr(getattr(cell, attribute, None), "__name__", allowed[0])
-        if function not in (allowed[:1] if hasattr(cell, "gate_fn") else allowed):
-            raise ValueError(f"{name}: no op here has the cell's {attribute}, {function}")
+def rnn_from_flax(cell: Any, *, activation: Literal["tanh", "relu"] = "tanh") -> RNNWeights:
+    """The weights of an NNX `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`, or of a Linen one's params.
 
+    The result cannot carry a `SimpleCell`'s relu, so repeat it as `activation`, here and to the op or the layer.
+    """
+    name = "rnn_from_flax"
+    Checks(name).choice("activation", activation, ("tanh", "relu"))
     if isinstance(cell, Mapping):
         dense = cell.get("params", cell)
         entries = {f"{k}.{field}": w for k, v in dense.items() if isinstance(v, Mapping) for field, w in v.items()}
         entries |= {k: v for k, v in dense.items() if not isinstance(v, Mapping)}
     else:
+        _expect_plain_flax_cell(name, cell, activation)
         parts = ((k, v, field) for k, v in getattr(cell, "__dict__", {}).items() for field in ("kernel", "bias"))
         entries = {f"{k}.{field}": w[...] for k, v, field in parts if (w := getattr(v, field, None)) is not None}
     source = _Source(name, {key.replace("if_.", "if."): value for key, value in entries.items()})
@@ -90,12 +114,37 @@ def rnn_from_flax(cell: Any) -> RNNWeights:
         return jnp.concatenate(parts, axis=-1)
 
     order = [(keys, field) for field in ("kernel", "bias") for keys in (inputs, recurrent)]
-    return source.checked(RNNWeights(*[joined(*pair) for pair in order]), [f"{k[0]}.{field}" for k, field in order])
+    weights = source.checked(RNNWeights(*[joined(*pair) for pair in order]), [f"{k[0]}.{f}" for k, f in order])
+    if activation != "tanh" and weights.recurrent_kernel.shape[0] != weights.recurrent_kernel.shape[1]:
+        raise ValueError(f"{name}: only a SimpleCell can have activation={activation!r}")
+    return weights
+
+
+def _expect_plain_flax_cell(reader: str, cell: Any, activation: str) -> None:
+    for module in (cell, *(part for part in getattr(cell, "__dict__", {}).values() if hasattr(part, "kernel"))):
+        _expect_stock_call(reader, module, "flax.nnx.nn.recurrent", "flax.nnx.nn.linear", "flax.linen.recurrent")
+    if getattr(cell, "residual", False):
+        raise ValueError(f"{reader}: a SimpleCell with residual=True is not a plain RNN")
+    is_gated = hasattr(cell, "gate_fn")
+    for attribute, wanted in (("gate_fn", "sigmoid"), ("activation_fn", "tanh" if is_gated else activation)):
+        function = getattr(cell, attribute, _FUNCTIONS[wanted][0])
+        known = next((name for name, forms in _FUNCTIONS.items() if function in forms), None)
+        if known in ("tanh", "relu") and known != wanted and not is_gated:
+            _Source(reader, {}).refuse(f"{attribute} = {known}", f"activation={known!r}")
+        if known != wanted:
+            raise ValueError(f"{reader}: no op here has the cell's {attribute}, {known or function}")
+
+
+def _expect_stock_call(reader: str, module: Any, *homes: str) -> None:
+    owner = next((kind for kind in type(module).__mro__ if "__call__" in vars(kind)), None)
+    if owner is not None and not owner.__module__.startswith(homes):
+        raise ValueError(f"{reader}: {owner.__name__} has a __call__ of its own, which the weights cannot carry")
 
 
 def rnn_from_equinox(cell: Any) -> RNNWeights:
     """The weights of an Equinox `LSTMCell` or `GRUCell`."""
     keys = ("weight_ih", "weight_hh", "bias", "bias_n")
+    _expect_stock_call("rnn_from_equinox", cell, "equinox.nn.")
     entries = cell if isinstance(cell, Mapping) else {key: getattr(cell, key, None) for key in keys}
     source = _Source("rnn_from_equinox", {key: value for key, value in entries.items() if value is not None})
     source.expect_only(keys)
@@ -114,6 +163,8 @@ def _aliased(key: str) -> str | None:
 
 
 def _to_jax(value: Any) -> jax.Array:
+    if hasattr(value, "unbox") or hasattr(value, "get_metadata"):  # Flax's boxes, around one array
+        (value,) = jax.tree.leaves(value)
     if not hasattr(value, "detach"):
         return jnp.array(value)
     tensor = value.detach().cpu()
@@ -126,12 +177,17 @@ class _Source:
     """Named weights, with errors that name the key."""
 
     def __init__(self, reader: str, entries: Mapping[str, Any]) -> None:
+        if not isinstance(entries, Mapping):
+            raise Checks(reader).error("state_dict", "a mapping, from state_dict()", type(entries).__name__, TypeError)
         self.reader, self.entries = reader, entries
 
     def __getitem__(self, key: str) -> jax.Array:
         if key not in self.entries:
             raise ValueError(f"{self.reader}: key {key!r} is missing; found {sorted(self.entries)}")
         return _to_jax(self.entries[key])
+
+    def refuse(self, found: str, repetition: str) -> None:
+        raise ValueError(f"{self.reader}: the source has {found}, which weights cannot carry; pass {repetition}")
 
     def expect_only(self, known: Iterable[str]) -> None:
         if unknown := sorted(set(self.entries) - set(known)):

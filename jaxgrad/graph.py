@@ -1,6 +1,6 @@
 """`Graph`: a list of edges, with the two indexes that the kernels walk."""
 
-import dataclasses
+import contextlib
 import functools
 import operator
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._arrays import usual_promotion
-from jaxgrad._ffi.explicit_axes import with_automatic_axes
+from jaxgrad._checks import Checks
 from jaxgrad._ffi.graph_check import describe_report, find_bad_index, raise_at_run_time
-from jaxgrad.ops.checks import Checks
+from jaxgrad._transforms.explicit_axes import with_automatic_axes
 
 _LARGEST = 2**31 - 2
 _CHECK = Checks("Graph.from_edges")
@@ -28,10 +28,17 @@ class Index(NamedTuple):
     ids: jax.Array  # [edges]: the place in the caller's order
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+class _Sizes(NamedTuple):
+    senders: int
+    receivers: int
+    edges: int
+
+
+@jax.tree_util.register_pytree_with_keys_class
 class Graph:
     """A directed graph, as a pytree. Build it with `Graph.from_edges`, once, and reuse it.
+
+    Its arrays belong together, so none can be changed or cut. It keeps its sizes apart from them, for ops to check.
 
     Attributes:
         senders: `int32[edges]` in the caller's order, with -1 for a masked edge.
@@ -43,7 +50,38 @@ class Graph:
     receivers: jax.Array
     by_sender: Index
     by_receiver: Index
-    has_self_loops: bool = dataclasses.field(default=False, metadata={"static": True})
+    has_self_loops: bool
+    _sizes: _Sizes
+
+    _ARRAYS = ("senders", "receivers", "by_sender", "by_receiver")
+
+    def __init__(
+        self, senders: Any, receivers: Any, by_sender: Index, by_receiver: Index, has_self_loops: bool = False
+    ) -> None:
+        """From arrays that are known to agree. They may lead with axes for several graphs."""
+        sizes = _Sizes(by_sender.offsets.shape[-1] - 1, by_receiver.offsets.shape[-1] - 1, senders.shape[-1])
+        self._fill((sizes, has_self_loops), (senders, receivers, by_sender, by_receiver))
+
+    def _fill(self, static: Any, arrays: Any) -> "Graph":
+        vars(self).update(zip(("_sizes", "has_self_loops", *self._ARRAYS), (*static, *arrays), strict=True))
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"Graph: {name} cannot be set; build another graph with Graph.from_edges")
+
+    def __repr__(self) -> str:
+        return "Graph(num_senders={}, num_receivers={}, num_edges={})".format(*self._sizes)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        arrays = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._ARRAYS]
+        return arrays, (self._sizes, self.has_self_loops)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return [getattr(self, name) for name in self._ARRAYS], (self._sizes, self.has_self_loops)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, arrays: Any) -> "Graph":
+        return object.__new__(cls)._fill(static, arrays)
 
     @staticmethod
     @usual_promotion()
@@ -66,31 +104,33 @@ class Graph:
         if ends[0].ndim != 1 or len(ends[0]) > _LARGEST:
             raise _CHECK.error("senders", f"shape (edges,), with at most {_LARGEST} of them", ends[0].shape)
         _CHECK.shape("receivers", ends[1], "(edges,)", ends[0].shape)
-        if (mask := _CHECK.optional("mask", mask)) is not None:
+        if mask is not None:
+            mask = _host_or_device_array("mask", mask)
             _CHECK.boolean("mask", mask)
             _CHECK.shape("mask", mask, "(edges,)", ends[0].shape)
 
         words = tuple(map(_as_words, ends))
         signed = tuple(bool(jnp.issubdtype(end.dtype, jnp.signedinteger)) for end in ends)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in (*ends, mask))
-        if not is_traced:
-            with jax.ensure_compile_time_eval():
-                if problem := describe_report(np.asarray(find_bad_index(words, mask, counts, signed))):
-                    raise ValueError(f"{_CHECK.op}: {problem}")
-        return _build(words, mask, counts, signed, is_traced)
+        with _placed_as(*ends, mask):
+            if not is_traced:
+                with jax.ensure_compile_time_eval():
+                    if problem := describe_report(np.asarray(find_bad_index(words, mask, counts, signed))):
+                        raise ValueError(f"{_CHECK.op}: {problem}")
+            return _build(words, mask, counts, signed, is_traced)
 
     @property
     def num_senders(self) -> int:
-        return self.by_sender.offsets.shape[-1] - 1
+        return self._sizes.senders
 
     @property
     def num_receivers(self) -> int:
-        return self.by_receiver.offsets.shape[-1] - 1
+        return self._sizes.receivers
 
     @property
     def num_edges(self) -> int:
         """Masked ones included."""
-        return self.senders.shape[-1]
+        return self._sizes.edges
 
     @property
     def mask(self) -> jax.Array:
@@ -107,16 +147,51 @@ class Graph:
     def with_self_loops(self) -> "Graph":
         """The graph with exactly one self loop at each node: those it had are masked, and new ones follow its edges.
 
-        It sorts nothing, is remembered outside `jit`, and costs nothing on its own result.
+        It sorts nothing, and costs nothing on its own result. It is remembered, unless it is traced or a mesh is set.
         """
+        graph = checked_graph(Checks("Graph.with_self_loops"), self)
         if self.has_self_loops:
             return self
-        return _add_self_loops(self) if isinstance(self.senders, jax.core.Tracer) else self._looped
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self))
+        if is_traced or not jax.sharding.get_abstract_mesh().empty:
+            return _add_self_loops(graph)
+        return self._looped
 
     @functools.cached_property
     def _looped(self) -> "Graph":
         with jax.ensure_compile_time_eval():
             return _add_self_loops(self)
+
+
+def checked_graph(check: Checks, graph: Any) -> Graph:
+    """One whole graph, in a form that ops can use here."""
+    if not isinstance(graph, Graph):
+        raise check.error("graph", "a Graph, from Graph.from_edges", type(graph).__name__, TypeError)
+    senders, receivers, edges = graph._sizes
+    lengths = (edges, edges, senders + 1, edges, edges, receivers + 1, edges, edges)
+    for (path, x), length in zip(jax.tree.leaves_with_path(graph, lambda x: x is None), lengths, strict=True):
+        shape, dtype = np.shape(x), getattr(x, "dtype", type(x).__name__)
+        if (shape, dtype) != ((length,), jnp.int32):
+            is_stack = len(shape) > 1 and shape[-1] == length
+            needed = "to be one graph (use vmap for several)" if is_stack else "its arrays whole, as they were built"
+            got = f"graph{jax.tree_util.keystr(path)} of {dtype}{list(shape)}, in place of int32[{length}]"
+            raise check.error("graph", needed, got)
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return graph
+    # `shard_map` cannot close over an array with explicit axes, but it can over a copy on the host.
+    return jax.tree.map(lambda x: np.asarray(x) if _has_explicit_axes(x) else x, graph)
+
+
+def _has_explicit_axes(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer) and bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
+def _placed_as(*inputs: Any) -> contextlib.AbstractContextManager[Any]:
+    """A graph outlives the mesh that is set while it is built, so it is on that mesh only if its inputs are."""
+    if all(x is None or isinstance(x, np.ndarray) or jax.typeof(x).sharding.mesh.empty for x in inputs):
+        with contextlib.suppress(ValueError):  # under a transformation, where nothing outlives it
+            return jax.set_mesh(None)
+    return contextlib.nullcontext()
 
 
 def _node_counts(num_nodes: Any) -> tuple[int, int]:
@@ -131,10 +206,14 @@ def _node_counts(num_nodes: Any) -> tuple[int, int]:
     return senders, receivers
 
 
-def _index_array(name: str, value: Any) -> Any:
+def _host_or_device_array(name: str, value: Any) -> Any:
     """Keeps host data in NumPy, since JAX would wrap 64-bit indices around before they were checked."""
     on_device = any(isinstance(leaf, jax.Array) for leaf in (value if isinstance(value, list | tuple) else [value]))
-    array = _CHECK.array(name, value) if on_device else np.asarray(value)
+    return _CHECK.array(name, value) if on_device else np.asarray(value)
+
+
+def _index_array(name: str, value: Any) -> Any:
+    array = _host_or_device_array(name, value)
     if array.size == 0:
         return array.astype(np.int32)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -156,7 +235,8 @@ def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: 
             report = find_bad_index(words, mask, counts, signed)
             real &= (report[0] == 0) & (raise_at_run_time(report) == 0)
         senders, receivers = (jnp.where(real, low.astype(jnp.int32), -1) for low, _ in words)
-        return Graph(senders, receivers, _index(senders, receivers, counts[0]), _index(receivers, senders, counts[1]))
+        by_sender, by_receiver = _index(senders, receivers, counts[0]), _index(receivers, senders, counts[1])
+        return Graph(senders, receivers, by_sender, by_receiver)
 
     with jax.named_scope("jaxgrad.Graph.from_edges"):
         return with_automatic_axes(build, lambda *_: PartitionSpec(), words, mask)
@@ -170,6 +250,7 @@ def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
 
 
 @jax.jit
+@usual_promotion()
 def _add_self_loops(graph: Graph) -> Graph:
     edges, loops = graph.num_edges, jnp.arange(min(graph.num_senders, graph.num_receivers), dtype=jnp.int32)
     if edges + len(loops) > _LARGEST:

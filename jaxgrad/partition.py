@@ -11,9 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxgrad._arrays import along_rows, wide
-from jaxgrad._ffi.operation import Implementation
-from jaxgrad.graph import Graph, Index
-from jaxgrad.ops.checks import Checks
+from jaxgrad._checks import Checks
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad.graph import Graph, Index, checked_graph
 from jaxgrad.ops.graph import send_u_recv, send_ue_recv
 
 _HEAVY_SHARE = 0.01  # of a part's edges: a node with more is placed by itself
@@ -112,7 +112,7 @@ class PartitionedGraph:
         if parts > 1:
             sums, _ = jax.lax.scan(add_block, sums, (jnp.arange(parts - 1), remote))
         if reduce == "mean":
-            sums /= along_rows(jnp.maximum(self.in_degrees[0], 1), sums)
+            sums /= along_rows(jnp.maximum(self.in_degrees[0], 1).astype(sums.dtype), sums)
         return sums.astype(x.dtype)
 
 
@@ -124,7 +124,9 @@ def partition_graph(graph: Graph, num_parts: int, *, owners: ArrayLike | None = 
         num_parts: the size of the mesh axis that will hold it.
         owners: `[nodes]`, each node's part, to use a partitioner of your own that keeps neighbours together.
     """
-    check, parts, nodes = Checks("partition_graph"), operator.index(num_parts), graph.num_receivers
+    check = Checks("partition_graph")
+    graph = checked_graph(check, graph)
+    parts, nodes = operator.index(num_parts), graph.num_receivers
     if graph.num_senders != nodes:
         raise check.error("graph", "one set of nodes", (graph.num_senders, nodes))
     if parts < 1:
@@ -200,8 +202,8 @@ def _compact(
         return Index(*arrays)
 
     (sent, sources), (received, targets) = side(senders), side(receivers)
-    ends: Any = sources, targets
-    graph = Graph(ends[0], ends[1], index(sources, targets, sent.shape[1]), index(targets, sources, received.shape[1]))
+    indexes = index(sources, targets, sent.shape[1]), index(targets, sources, received.shape[1])
+    graph = Graph(sources, targets, *indexes)
     return Block(graph, sent, received, _stack(edges, -1))
 
 

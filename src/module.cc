@@ -19,8 +19,13 @@ nb::list handlers() {
   Handlers all;
   for (auto add : {rnn::add_handlers, graph::add_handlers, conv::add_handlers, dropout::add_handlers}) add(all);
   nb::list list;
-  for (const Handler& h : all)
-    list.append(nb::make_tuple(h.name, h.platform, nb::capsule(reinterpret_cast<void*>(h.function))));
+  for (const Handler& h : all) {
+    nb::dict stages;
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(h.execute));
+    if (h.initialize) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(h.initialize));
+    // JAX's CPU client takes a lone handler.
+    list.append(nb::make_tuple(h.name, h.platform, h.initialize ? nb::object(stages) : nb::object(stages["execute"])));
+  }
   return list;
 }
 
@@ -34,8 +39,7 @@ void define_device(nb::module_& m) {
   m.attr("cuda_architectures") = JAXGRAD_CUDA;
   m.def("device_limits", [](int ordinal) {
     DeviceLimits limits;
-    if (const Failure failure = cuda::device_limits(ordinal, limits))
-      throw std::runtime_error(std::string("jaxgrad: ") + failure);
+    if (const Failure failure = cuda::device_limits(ordinal, limits)) throw std::runtime_error(failure);
     return limits;
   });
 #else
@@ -51,6 +55,14 @@ void define_rnn_plans(nb::module_& m) {
       .value("cluster", Schedule::kCluster)
       .value("grid", Schedule::kGrid)
       .value("stepwise", Schedule::kStepwise);
+  nb::dict cells;
+#define JAXGRAD_SIZES(Cell)                                                                                      \
+  cells[Cell::kName] = nb::make_tuple(Cell::kGates, Cell::kStates, Cell::kOutputs, Cell::kSaved, Cell::kLearned, \
+                                      Cell::kSplitGradient, Cell::kSparse);
+  JAXGRAD_CELLS(JAXGRAD_SIZES)
+#undef JAXGRAD_SIZES
+  m.attr("cell_sizes") = cells;
+  m.attr("hidden_multiple") = kHiddenMultiple;
   nb::class_<Problem>(m, "Problem")
       .def(nb::init<int64_t, int64_t, int64_t, int, int, int, int, bool, bool>(), nb::arg("layers"), nb::arg("batch"),
            nb::arg("steps"), nb::arg("hidden"), nb::arg("gates"), nb::arg("carried"), nb::arg("element_bytes"),

@@ -1,5 +1,7 @@
 """Against real Flax and Equinox cells. The golden tests cover PyTorch's, Paddle's and EvNN's names."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -61,3 +63,57 @@ def test_errors_name_the_key():
         convert.rnn_from_flax(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     with pytest.raises(ValueError, match="activation_fn, relu"):
         convert.rnn_from_flax(nnx.eval_shape(lambda: nnx.GRUCell(2, 2, activation_fn=nnx.relu, rngs=nnx.Rngs(0))))
+
+
+def test_what_the_weights_cannot_carry_is_refused():
+    def simple(**options):
+        return nnx.SimpleCell(4, 3, rngs=nnx.Rngs(0), **options)
+
+    def tanh(x):
+        return x
+
+    class Doubled(nnx.SimpleCell):
+        def __call__(self, carry, x):
+            return super().__call__(carry, 2 * x)
+
+    class Halved(eqx.nn.GRUCell):
+        def __call__(self, x, h):
+            return super().__call__(x, h) / 2
+
+    for function in (functools.partial(nnx.leaky_relu, negative_slope=0.1), tanh):
+        with pytest.raises(ValueError, match="no op here has the cell's activation_fn"):
+            convert.rnn_from_flax(simple(activation_fn=function))
+    with pytest.raises(ValueError, match="Doubled has a __call__ of its own"):
+        convert.rnn_from_flax(Doubled(4, 3, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="Halved has a __call__ of its own"):
+        convert.rnn_from_equinox(Halved(4, 3, key=jax.random.key(0)))
+    with pytest.raises(ValueError, match=r"activation_fn = tanh.*pass activation='tanh'"):
+        convert.rnn_from_flax(simple(), activation="relu")
+    cell = simple(activation_fn=nnx.relu)
+    with pytest.raises(ValueError, match=r"activation_fn = relu.*pass activation='relu'"):
+        convert.rnn_from_flax(cell)
+    y, _ = jg.rnn(X, convert.rnn_from_flax(cell, activation="relu"), activation="relu")
+    assert_close(y, outputs_of(lambda *both: cell(*both), jg.rnn))
+
+
+def test_partitioned_linen_parameters():
+    cell = linen.GRUCell(3, kernel_init=linen.with_partitioning(linen.initializers.lecun_normal(), (None, "model")))
+    variables = cell.init(jax.random.key(0), jnp.zeros(3), X[0])
+    assert_close(convert.rnn_from_flax(variables), convert.rnn_from_flax(linen.unbox(variables)))
+
+
+@pytest.mark.parametrize(
+    ("key", "option"),
+    [("dampening_factor", "dampening"), ("pseudo_derivative_support", "support"), ("_max_norm", "grad_clip")],
+)
+def test_a_whole_evnn_checkpoint(key, option):
+    shapes = {"kernel": (4, 9), "recurrent_kernel": (3, 9), "bias": (9,), "recurrent_bias": (9,), "thr": (3,)}
+    weights = {name: normal(np.random.default_rng(0), *shape) for name, shape in shapes.items()}
+    settings = {"dampening_factor": 0.7, "pseudo_derivative_support": 1, "_max_norm": -1}
+    checkpoint = weights | {name: np.float32([value]) for name, value in settings.items()}
+    want = convert.egru_from_evnn(weights)
+    assert_close(convert.egru_from_evnn(checkpoint), want)
+    checkpoint[key] = np.float32([0.3])
+    with pytest.raises(ValueError, match=f"{key} = 0.3.*pass {option}=0.3"):
+        convert.egru_from_evnn(checkpoint)
+    assert_close(convert.egru_from_evnn(checkpoint, **{option: 0.3}), want)

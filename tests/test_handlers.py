@@ -1,10 +1,8 @@
 """The handlers, called directly with buffers that do not fit each other."""
 
-import contextlib
 import functools
 
 import jax
-import jax.extend
 import numpy as np
 import pytest
 from helpers import rnn_arguments
@@ -13,12 +11,15 @@ import jaxgrad as jg
 from jaxgrad._ffi.rnn import force_schedule
 
 ROWS = np.ones((5, 2, 4), np.float32)
-KEYED = {"dropout_rate": 0.5, "key": np.zeros(2, np.uint32), "implementation": "kernel"}
+KERNEL = {"implementation": "kernel"}
+KEYED = {"dropout_rate": 0.5, "key": np.zeros(2, np.uint32), **KERNEL}
+GRAPH = ([0, 1], [1, 2], 5)
 PROGRAMS = {
-    "rnn": lambda x: jg.gru(x, rnn_arguments("gru", (), 1, 3, features=4)[1], lengths=1, implementation="kernel")[0],
-    "graph": lambda x: jg.graph_attention(jg.Graph.from_edges([0, 1], [1, 2], 5), x, x[..., 0], x[..., 1], **KEYED),
+    "rnn": lambda x: jg.gru(x, rnn_arguments("gru", (), 1, 3, features=4)[1], lengths=1, **KERNEL)[0],
+    "graph attention": lambda x: jg.graph_attention(jg.Graph.from_edges(*GRAPH), x, x[..., 0], x[..., 1], **KEYED),
+    "graph messages": lambda x: jg.send_ue_recv(jg.Graph.from_edges(*GRAPH), x, x[:2], reduce="max", **KERNEL),
     "conv": lambda x: jg.dynamic_conv(x, ROWS.reshape(5, 2, 2, 2), lengths=1, **KEYED),
-    "dropout": lambda x: jg.dropout(x, 0.5, KEYED["key"], implementation="kernel"),
+    "dropout": lambda x: jg.dropout(x, 0.5, KEYED["key"], **KERNEL),
 }
 
 
@@ -27,39 +28,44 @@ def run(name, results, attributes, operands):
     jax.block_until_ready(jax.jit(call)(*[np.zeros(x.shape, x.dtype) for x in operands]))
 
 
-def calls_of(jaxpr):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "ffi_call":
-            results = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.outvars]
-            attributes = {name: getattr(value, "val", value) for name, value in equation.params["attributes"]}
+def calls_of(f, monkeypatch):
+    """Every call of a handler that lowering f makes for this machine."""
+    calls, ffi_call = [], jax.ffi.ffi_call
+
+    def record(name, results, input_output_aliases):
+        def call(*operands, **attributes):
             # Aliased operands come last, and are the results themselves.
-            operands = equation.invars[: len(equation.invars) - len(equation.params["input_output_aliases"])]
-            yield equation.params["target_name"], results, attributes, [x.aval for x in operands]
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from calls_of(inner)
+            own = operands[: len(operands) - len(input_output_aliases)]
+            calls.append((name, results, attributes, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in own]))
+            return ffi_call(name, results, input_output_aliases=input_output_aliases)(*operands, **attributes)
+
+        return call
+
+    jax.clear_caches()
+    traced = jax.jit(f).trace(ROWS)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.ffi, "ffi_call", record)
+        traced.lower()
+    return calls
 
 
 @pytest.mark.parametrize(
-    ("family", "schedule"),
-    [*((family, "stepwise") for family in PROGRAMS), pytest.param("rnn", "grid", marks=pytest.mark.gpu)],
+    ("program", "schedule"),
+    [*((program, "stepwise") for program in PROGRAMS), pytest.param("rnn", "grid", marks=pytest.mark.gpu)],
 )
-def test_a_buffer_of_the_wrong_size_is_an_error(family, schedule):
+def test_a_buffer_of_the_wrong_size_is_an_error(program, schedule, monkeypatch):
     with force_schedule(schedule):
-        traced = jax.make_jaxpr(jax.grad(lambda x: PROGRAMS[family](x).sum()))(ROWS)
-    # Both platforms' calls are traced. Those that run as they are, are this one's.
-    sound = {}
-    for call in calls_of(traced.jaxpr):
-        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
-            run(*call)
-            sound[call[0]] = call
-    assert any(name.startswith(f"jaxgrad_{family}") for name in sound)
+        calls = calls_of(jax.value_and_grad(lambda x: PROGRAMS[program](x).sum()), monkeypatch)
+    assert len(calls) >= 2
+    assert all(name.startswith(f"jaxgrad_{program.split()[0]}") for name, *_ in calls)
 
     def shrunk(buffers):
         for i, x in enumerate(buffers):
             if x.ndim > 1:
                 yield [*buffers[:i], jax.ShapeDtypeStruct((*x.shape[:-1], x.shape[-1] - 1), x.dtype), *buffers[i + 1 :]]
 
-    for name, results, attributes, operands in sound.values():
+    for name, results, attributes, operands in calls:
+        run(name, results, attributes, operands)
         misfits = [(results, wrong) for wrong in shrunk(operands)] + [(wrong, operands) for wrong in shrunk(results)]
         for given, taken in [*misfits, (results, operands[:1])]:
             with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="INVALID_ARGUMENT"):

@@ -308,6 +308,18 @@ def test_a_sharded_batch_gathers_nothing(op, kind):
     assert_like_one_device(op, compiled, arguments)
 
 
+@every_op
+@pytest.mark.cpu
+def test_per_example_gradients_on_explicit_axes_with_weights_that_were_not_placed(op):
+    shared, data, extra = arguments = examples(op, DATA, BATCH)
+    f = jax.jit(jax.vmap(gradient(bound(op, None)), DATA))
+    with jax.set_mesh(mesh_of((4,), AxisType.Explicit)):
+        got = f(
+            shared, jax.device_put(data, BY_BATCH), extras(extra["shared"], jax.device_put(extra["data"], BY_BATCH))
+        )
+    assert_close(got, f(*arguments))
+
+
 def assert_like_one_device(op, compiled, arguments, may_gather=False):
     assert may_gather or not re.search("all-gather|all-to-all", compiled.as_text())
     assert 'custom_call_target="jaxgrad_' in compiled.as_text()

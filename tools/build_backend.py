@@ -1,4 +1,4 @@
-"""scikit-build-core, which also asks for nvcc from PyPI when a CUDA build finds none."""
+"""scikit-build-core, which also asks for nvcc from PyPI when a CUDA build finds none that is new enough."""
 
 import toolchain
 from scikit_build_core import build

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._arrays import wide
-from jaxgrad._ffi.batching import Kernel
+from jaxgrad._arrays import Arrays, wide
+from jaxgrad._ffi.devices import BuiltOperation
 from jaxgrad._ffi.dropout import NOISE, local_noise, noise_operands
-from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu, native
-from jaxgrad._ffi.operation import Operation
+from jaxgrad._ffi.library import invoke_on, native
+from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference.conv import Geometry, convolve
 from jaxgrad.reference.dropout import Noise, strides_of
 
@@ -27,7 +28,7 @@ class Constants(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Convolution(Operation):
+class Convolution(BuiltOperation):
     """Its inputs are `(x, weights)`."""
 
     geometry: Geometry
@@ -44,13 +45,15 @@ class Convolution(Operation):
     def reference(self, inputs: Any, constants: Constants) -> jax.Array:
         return convolve(inputs[0], inputs[1], constants.bounds, constants.noise, self.geometry)
 
-    def forward(self, inputs: Any, constants: Constants, *, save: bool) -> tuple[jax.Array, None]:
-        y = self._call(inputs, constants, None)["y"]
+    def forward(self, platform: Platform, inputs: Any, constants: Constants, *, save: bool) -> tuple[jax.Array, None]:
+        y = self._call(platform, inputs, constants, None)["y"]
         return y.reshape(*y.shape[:-2], inputs[0].shape[-1]), None
 
-    def backward(self, inputs: Any, constants: Constants, residuals: None, cotangents: jax.Array) -> Any:
+    def backward(
+        self, platform: Platform, inputs: Any, constants: Constants, residuals: None, cotangents: jax.Array
+    ) -> Any:
         x, weights = inputs
-        results = self._call(inputs, constants, cotangents)
+        results = self._call(platform, inputs, constants, cotangents)
         d_weights = results["d_weights"]
         if weights.ndim == 2:
             d_weights = d_weights.sum(range(d_weights.ndim - 2), dtype=wide(x.dtype)).astype(x.dtype)
@@ -61,7 +64,7 @@ class Convolution(Operation):
         shape = self.geometry.mask_shape
         return strides_of((1,) * (rank - len(shape)) + shape)
 
-    def _call(self, inputs: Any, constants: Constants, d_y: jax.Array | None) -> Arrays:
+    def _call(self, platform: Platform, inputs: Any, constants: Constants, d_y: jax.Array | None) -> Arrays:
         x, weights = inputs
         batch, (heads, taps) = x.shape[:-2], weights.shape[-2:]
         *batch_strides, step_stride, _, _ = self._mask_strides(x.ndim + 1)
@@ -70,7 +73,7 @@ class Convolution(Operation):
             return rows.reshape(*rows.shape[:-1], heads, x.shape[-1] // heads)
 
         kernel = Kernel(
-            functools.partial(self._run, step_stride),
+            functools.partial(self._run, platform, step_stride),
             shared=NOISE if self._dynamic else NOISE | {"weights"},
             divisible=dict.fromkeys(("x", "y", "d_x", "d_y", "d_weights"), _ROWS)
             | {"weights": _ROWS[not self._dynamic :]},
@@ -85,7 +88,7 @@ class Convolution(Operation):
             **noise_operands(constants.noise, batch, batch_strides),
         )
 
-    def _run(self, mask_stride: int, arrays: Arrays) -> Arrays:
+    def _run(self, platform: Platform, mask_stride: int, arrays: Arrays) -> Arrays:
         x, weights, backward = arrays["x"], arrays["weights"], "d_y" in arrays
         *items, inputs, heads, depth = x.shape
         steps, taps, channels = self.geometry.steps, weights.shape[-1], heads * depth
@@ -115,29 +118,27 @@ class Convolution(Operation):
             "mask_stride": mask_stride,
         }
 
-        def run(invoker: Any, schedule: Any) -> Arrays:
-            fused, parts = schedule.name != "direct", chunks * native.conv_gradient_parts(schedule, depth)
-            results = {"y": own(*items, steps, channels)}
-            if backward:
-                d_weights = own(*weights.shape) if self._dynamic else widened(*items, parts, heads, taps)
-                results = {"d_x": own(*items, inputs, channels), "d_weights": d_weights}
-            outputs = invoker(
-                "conv",
-                operands,
-                results if fused else {**results, **scratch},
-                dynamic=self._dynamic,
-                softmax=self.geometry.softmax,
-                renormalize=self.geometry.renormalize,
-                backward=backward,
-                fused=fused,
-                **{name: np.int64(size) for name, size in sizes.items()},
-            )
-            if not backward:
-                return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
-            gradient = outputs["d_weights"] if self._dynamic else outputs["d_weights"].sum(-3, keepdims=True)
-            return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": gradient}
-
-        on_gpu = native.conv_schedule(self._dynamic, x.dtype.itemsize, heads, depth, taps)
-        return jax.lax.platform_dependent(
-            cpu=lambda: run(invoke_on_cpu, native.ConvSchedule.direct), cuda=lambda: run(invoke, on_gpu)
+        schedule = native.ConvSchedule.direct
+        if platform == "cuda":
+            schedule = native.conv_schedule(self._dynamic, x.dtype.itemsize, heads, depth, taps)
+        fused, parts = schedule.name != "direct", chunks * native.conv_gradient_parts(schedule, depth)
+        results = {"y": own(*items, steps, channels)}
+        if backward:
+            d_weights = own(*weights.shape) if self._dynamic else widened(*items, parts, heads, taps)
+            results = {"d_x": own(*items, inputs, channels), "d_weights": d_weights}
+        outputs = invoke_on(
+            platform,
+            "conv",
+            operands,
+            results if fused else {**results, **scratch},
+            dynamic=self._dynamic,
+            softmax=self.geometry.softmax,
+            renormalize=self.geometry.renormalize,
+            backward=backward,
+            fused=fused,
+            **{name: np.int64(size) for name, size in sizes.items()},
         )
+        if not backward:
+            return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
+        gradient = outputs["d_weights"] if self._dynamic else outputs["d_weights"].sum(-3, keepdims=True)
+        return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": gradient}

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._ffi.batching import Kernel
-from jaxgrad._ffi.library import Arrays, invoke_anywhere
-from jaxgrad._ffi.operation import Operation
+from jaxgrad._arrays import Arrays
+from jaxgrad._ffi.devices import BuiltOperation
+from jaxgrad._ffi.library import invoke_on
+from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference import dropout as reference
 from jaxgrad.reference.dropout import Noise
 
@@ -49,7 +51,7 @@ def merge_axes(sizes: Sequence[int], *strides: Sequence[int]) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Dropout(Operation):
+class Dropout(BuiltOperation):
     mask_shape: tuple[int, ...]
 
     name = "dropout"
@@ -58,7 +60,7 @@ class Dropout(Operation):
     def reference(self, inputs: jax.Array, constants: Noise) -> jax.Array:
         return reference.dropout(inputs, constants, self.mask_shape)
 
-    def forward(self, inputs: jax.Array, constants: Noise, *, save: bool) -> tuple[jax.Array, None]:
+    def forward(self, platform: Platform, inputs: jax.Array, constants: Noise, *, save: bool) -> tuple[jax.Array, None]:
         axes = tuple(f"axis{i}" for i in range(inputs.ndim))
         strides = reference.strides_of(self.mask_shape)
 
@@ -68,12 +70,13 @@ class Dropout(Operation):
             flat = x.reshape(*x.shape[:2], math.prod(sizes))
             operands = {"x": flat, **local_noise(arrays, **dict(zip(axes, strides, strict=True)))}
             results = {"y": jax.ShapeDtypeStruct(flat.shape, x.dtype)}
-            return {
-                "y": invoke_anywhere("dropout", operands, results, sizes=sizes, strides=steps)["y"].reshape(x.shape)
-            }
+            y = invoke_on(platform, "dropout", operands, results, sizes=sizes, strides=steps)["y"]
+            return {"y": y.reshape(x.shape)}
 
         kernel = Kernel(run, shared=NOISE, divisible={"x": axes, "y": axes}, wants_origins=True)
         return kernel(x=inputs, **noise_operands(constants))["y"], None
 
-    def backward(self, inputs: Any, constants: Noise, residuals: None, cotangents: jax.Array) -> jax.Array:
-        return self.forward(cotangents, constants, save=False)[0]
+    def backward(
+        self, platform: Platform, inputs: Any, constants: Noise, residuals: None, cotangents: jax.Array
+    ) -> jax.Array:
+        return self.forward(platform, cotangents, constants, save=False)[0]

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import along_rows, wide
+from jaxgrad._arrays import along_rows, roomy, wide
+from jaxgrad._ffi.devices import BuiltOperation
 from jaxgrad._ffi.dropout import noise_operands
 from jaxgrad._ffi.graph_kernel import GraphCall, Operand
-from jaxgrad._ffi.operation import Operation
+from jaxgrad._transforms.platforms import Platform
 from jaxgrad.graph import Graph
 from jaxgrad.reference import graph as reference
 from jaxgrad.reference.dropout import Noise
@@ -21,7 +22,7 @@ _LEAST_FEATURES = 8  # a narrower row takes as long to fetch
 
 
 @dataclasses.dataclass(frozen=True)
-class MessagePassing(Operation):
+class MessagePassing(BuiltOperation):
     """`op` of one or two inputs on each edge, reduced by receiver unless `reduce` is `None`."""
 
     label: str
@@ -47,20 +48,28 @@ class MessagePassing(Operation):
             dtype
         )
 
-    def forward(self, inputs: tuple[jax.Array, ...], constants: Graph, *, save: bool) -> tuple[jax.Array, Any]:
+    def forward(
+        self, platform: Platform, inputs: tuple[jax.Array, ...], constants: Graph, *, save: bool
+    ) -> tuple[jax.Array, Any]:
         # Ties are found on the messages before rounding, so the saved extreme is wide.
         save = save and self.reduce in ("max", "min")
         summed = (inputs[0].ndim - 2,) if self.op == "dot" else ()
         call = GraphCall("message", self._to, self._elementwise, self.reduce or "sum", summed, widen=save, save=save)
-        results = call(constants, self._operands(inputs))
+        results = call(platform, constants, self._operands(inputs))
         return results["out"].astype(inputs[0].dtype), results if save else None
 
-    def backward(self, inputs: Any, constants: Graph, residuals: Any, cotangents: jax.Array) -> tuple[jax.Array, ...]:
+    def backward(
+        self, platform: Platform, inputs: Any, constants: Graph, residuals: Any, cotangents: jax.Array
+    ) -> tuple[jax.Array, ...]:
         def gradients(g: jax.Array, **extremes: Operand) -> tuple[jax.Array, ...]:
-            return tuple(self._gradient(i, inputs, constants, extremes, (g, self._to)) for i in range(len(inputs)))
+            alike = tuple(x.astype(g.dtype) for x in inputs)
+            return tuple(
+                self._gradient(platform, i, alike, constants, extremes, (g, self._to)).astype(x.dtype)
+                for i, x in enumerate(inputs)
+            )
 
         def divided(by: jax.Array) -> jax.Array:
-            return (cotangents / jnp.maximum(by, 1).astype(wide(cotangents.dtype))).astype(cotangents.dtype)
+            return (cotangents / jnp.maximum(by, 1).astype(wide(cotangents.dtype))).astype(roomy(cotangents.dtype))
 
         if not residuals:
             is_mean = self.reduce == "mean"
@@ -82,7 +91,9 @@ class MessagePassing(Operation):
     def _operands(self, inputs: tuple[jax.Array, ...]) -> dict[str, Operand]:
         return dict(zip("ab", zip(inputs, self.roles, strict=True), strict=False))
 
-    def _gradient(self, side: int, inputs: Any, graph: Graph, extremes: dict[str, Operand], g: Operand) -> jax.Array:
+    def _gradient(
+        self, platform: Platform, side: int, inputs: Any, graph: Graph, extremes: dict[str, Operand], g: Operand
+    ) -> jax.Array:
         x, to, op, operands = inputs[side], self.roles[side], self._elementwise, self._operands(inputs)
         if extremes or (op == "div" and side == 1):
             call = GraphCall(("left_gradient", "right_gradient")[side], to, op)
@@ -95,30 +106,34 @@ class MessagePassing(Operation):
         features = jnp.broadcast_shapes(*(rows.shape[1:] for rows, _ in operands.values()))
         summed = tuple(i for i, size in enumerate(features) if size > x.shape[i + 1])
         if to == "edge":
-            return dataclasses.replace(call, summed=summed)(graph, operands)["out"]
-        full = dataclasses.replace(call, widen=bool(summed))(graph, operands)["out"]
+            return dataclasses.replace(call, summed=summed)(platform, graph, operands)["out"]
+        full = dataclasses.replace(call, widen=bool(summed))(platform, graph, operands)["out"]
         return jnp.broadcast_to(full.sum([i + 1 for i in summed], keepdims=True).astype(x.dtype), x.shape)
 
 
 @dataclasses.dataclass(frozen=True)
-class EdgeSoftmax(Operation):
+class EdgeSoftmax(BuiltOperation):
     name = "edge_softmax"
 
     def reference(self, inputs: jax.Array, constants: Graph) -> jax.Array:
         scores = inputs.astype(wide(inputs.dtype))
         return reference.edge_softmax(scores, constants.receivers, constants.num_receivers).astype(inputs.dtype)
 
-    def forward(self, inputs: jax.Array, constants: Graph, *, save: bool) -> tuple[jax.Array, Any]:
-        scores = {"a": (inputs, "edge")}
-        sums = GraphCall("softmax", "receiver", widen=True, save=True)(constants, scores)
+    def forward(self, platform: Platform, inputs: jax.Array, constants: Graph, *, save: bool) -> tuple[jax.Array, Any]:
+        # The backward pass scales the weights, which at a high degree are too small for float16.
+        scores = {"a": (inputs.astype(roomy(inputs.dtype)) if save else inputs, "edge")}
+        sums = GraphCall("softmax", "receiver", widen=True, save=True)(platform, constants, scores)
         by_receiver = {"p": (sums["out"], "receiver"), "q": (sums["extra"], "receiver")}
-        weights = GraphCall("softmax", "edge")(constants, scores | by_receiver)["out"]
-        return weights, weights if save else None
+        weights = GraphCall("softmax", "edge")(platform, constants, scores | by_receiver)["out"]
+        return weights.astype(inputs.dtype), weights if save else None
 
-    def backward(self, inputs: jax.Array, constants: Graph, residuals: jax.Array, cotangents: jax.Array) -> jax.Array:
-        weights, g = (residuals, "edge"), (cotangents, "edge")
-        mean = GraphCall("message", "receiver", "mul", widen=True)(constants, {"a": weights, "b": g})["out"]
-        return GraphCall("softmax_gradient", "edge")(constants, {"a": weights, "g": g, "p": (mean, "receiver")})["out"]
+    def backward(
+        self, platform: Platform, inputs: jax.Array, constants: Graph, residuals: jax.Array, cotangents: jax.Array
+    ) -> jax.Array:
+        weights, g = (residuals, "edge"), (cotangents.astype(residuals.dtype), "edge")
+        mean = GraphCall("message", "receiver", "mul", widen=True)(platform, constants, {"a": weights, "b": g})["out"]
+        operands = {"a": weights, "g": g, "p": (mean, "receiver")}
+        return GraphCall("softmax_gradient", "edge")(platform, constants, operands)["out"].astype(inputs.dtype)
 
 
 class AttentionConstants(NamedTuple):
@@ -128,7 +143,7 @@ class AttentionConstants(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(Operation):
+class Attention(BuiltOperation):
     """Its inputs are `(values, sender_scores, receiver_scores)`. `src/graph/attention.h` derives the gradients."""
 
     name = "graph_attention"
@@ -139,21 +154,30 @@ class Attention(Operation):
             values, sender_scores, receiver_scores, graph.senders, graph.receivers, slope, noise
         )
 
-    def forward(self, inputs: Any, constants: AttentionConstants, *, save: bool) -> tuple[jax.Array, Any]:
+    def forward(
+        self, platform: Platform, inputs: Any, constants: AttentionConstants, *, save: bool
+    ) -> tuple[jax.Array, Any]:
         values, _, receiver_scores = inputs
         call = GraphCall("attention", "receiver", widen=save, save=save)
         results = self._run(
-            call, inputs, constants, receiver_scores[..., None].astype(wide(values.dtype)), a=(values, "sender")
+            platform,
+            call,
+            inputs,
+            constants,
+            receiver_scores[..., None].astype(wide(values.dtype)),
+            a=(values, "sender"),
         )
         return results["out"].astype(values.dtype), results if save else None
 
-    def backward(self, inputs: Any, constants: AttentionConstants, residuals: Any, cotangents: jax.Array) -> Any:
+    def backward(
+        self, platform: Platform, inputs: Any, constants: AttentionConstants, residuals: Any, cotangents: jax.Array
+    ) -> Any:
         values, _, receiver_scores = inputs
         highest, inverse, negative_weight, _ = jnp.unstack(residuals["head_stats"], axis=-1)
         delta = (cotangents * residuals["out"]).sum(-1)
         by_receiver = jnp.stack([receiver_scores.astype(delta.dtype), highest, inverse, delta], axis=-1)
         call = GraphCall("attention_gradient", "sender", save=True)
-        sums = self._run(call, inputs, constants, by_receiver, g=(cotangents, "receiver"))
+        sums = self._run(platform, call, inputs, constants, by_receiver, g=(cotangents, "receiver"))
 
         def where_any(degrees: jax.Array, gradient: jax.Array) -> jax.Array:
             """A node without edges gets 0, even if its own row is NaN."""
@@ -167,7 +191,15 @@ class Attention(Operation):
             where_any(constants.graph.in_degrees, d_receivers),
         )
 
-    def _run(self, call: GraphCall, inputs: Any, constants: AttentionConstants, p: jax.Array, **rows: Operand) -> Any:
+    def _run(
+        self,
+        platform: Platform,
+        call: GraphCall,
+        inputs: Any,
+        constants: AttentionConstants,
+        p: jax.Array,
+        **rows: Operand,
+    ) -> Any:
         scores = {"b": (inputs[1][..., None], "sender"), "p": (p, "receiver")}
         call = dataclasses.replace(call, mask_stride=p.shape[1])
-        return call(constants.graph, rows | scores, slope=constants.slope, **noise_operands(constants.noise))
+        return call(platform, constants.graph, rows | scores, slope=constants.slope, **noise_operands(constants.noise))

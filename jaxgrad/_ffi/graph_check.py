@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._arrays import vary_together
-from jaxgrad._ffi import library
-from jaxgrad._ffi.batching import Kernel
-from jaxgrad._ffi.library import Arrays
+from jaxgrad._ffi import devices, library
+from jaxgrad._transforms.platforms import Platform, by_platform
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -41,20 +40,41 @@ def describe_report(report: np.ndarray) -> str | None:
 
 
 def raise_at_run_time(report: jax.Array) -> jax.Array:
-    """Zero, or an error when the program runs."""
+    """Zero, or an error when the program runs. All devices raise it: one that did not would wait for the others."""
 
-    def run(arrays: Arrays) -> Arrays:
-        zero = jax.ShapeDtypeStruct(arrays["report"].shape[:1], jnp.int32)
-        platforms = ("cpu", "cuda") if library.HAS_CUDA else ("cpu",)
-        handler = dict.fromkeys(platforms, lambda: library.invoke("graph_check", arrays, {"zero": zero})["zero"])
-        on_host = functools.partial(jax.pure_callback, _raise_on_host, zero, arrays["report"])
-        return {"zero": jax.lax.platform_dependent(default=lambda: vary_together(on_host(), like=arrays), **handler)}
+    def run(platform: Platform, report: jax.Array) -> jax.Array:
+        zero = jax.ShapeDtypeStruct((), jnp.int32)
+        if platform == "other" or devices.obstacle(platform):
+            return vary_together(jax.pure_callback(_raise_on_host, zero, report), like=report)
+        return library.invoke("graph_check", {"report": report}, {"zero": zero})["zero"]
 
-    return Kernel(run, shared=frozenset({"report", "zero"}))(report=report)["zero"]
+    return by_platform(run, _among_shards(_among_examples(report)))
 
 
-def _raise_on_host(reports: np.ndarray) -> np.ndarray:
-    for report in np.asarray(reports):
-        if problem := describe_report(report):
-            raise ValueError(f"Graph.from_edges: {problem}")
-    return np.zeros(len(reports), np.int32)
+def _first_bad(reports: jax.Array) -> jax.Array:
+    is_bad = reports[:, :1] != 0
+    return jnp.where(is_bad & (jnp.cumsum(is_bad, 0) == 1), reports, 0).sum(0, dtype=reports.dtype)
+
+
+@jax.custom_batching.custom_vmap
+def _among_examples(report: jax.Array) -> jax.Array:
+    return report
+
+
+@_among_examples.def_vmap
+def _(size: int, is_mapped: Any, reports: jax.Array) -> tuple[jax.Array, bool]:
+    return _among_examples(_first_bad(reports)), False
+
+
+def _among_shards(report: jax.Array) -> jax.Array:
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    # Unless `check_vma` is off, the report's type tells which shards can differ.
+    if axes and jax.typeof(jax.lax.axis_index(axes)).manual_axis_type.varying:
+        axes = tuple(axis for axis in axes if axis in jax.typeof(report).manual_axis_type.varying)
+    return _first_bad(jax.lax.all_gather(report, axes)) if axes else report
+
+
+def _raise_on_host(report: np.ndarray) -> np.ndarray:
+    if problem := describe_report(np.asarray(report)):
+        raise ValueError(f"Graph.from_edges: {problem}")
+    return np.zeros((), np.int32)

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._arrays import wide
-from jaxgrad._ffi.batching import Kernel
+from jaxgrad._arrays import Arrays, wide
 from jaxgrad._ffi.dropout import NOISE, local_noise, merge_axes
-from jaxgrad._ffi.library import Arrays, invoke, invoke_on_cpu
+from jaxgrad._ffi.library import invoke_on
+from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.platforms import Platform
 from jaxgrad.graph import Graph
 from jaxgrad.reference.dropout import strides_of
 
@@ -50,7 +51,9 @@ class GraphCall:
     save: bool = False
     mask_stride: int = 0
 
-    def __call__(self, graph: Graph, operands: Mapping[str, Operand], **constants: jax.Array) -> Arrays:
+    def __call__(
+        self, platform: Platform, graph: Graph, operands: Mapping[str, Operand], **constants: jax.Array
+    ) -> Arrays:
         """The operands have one rank, and their feature axes broadcast."""
         rows = {name: x for name, (x, _) in operands.items()}
         order = ("receiver", "sender", "edge") if self.to == "sender" else ("sender", "receiver", "edge")
@@ -62,7 +65,7 @@ class GraphCall:
         index = {} if self.to == "edge" else (graph.by_sender if self.to == "sender" else graph.by_receiver)._asdict()
         nodes = graph.num_senders, graph.num_receivers
         kernel = Kernel(
-            lambda arrays: self._run(arrays, roles, *nodes),
+            lambda arrays: self._run(platform, arrays, roles, *nodes),
             shared=frozenset({*_TOPOLOGY, *NOISE, "slope"}),
             divisible=dict.fromkeys((*_OPERANDS, "out", "extra", "head_stats"), divisible),
             wants_origins=True,
@@ -90,7 +93,7 @@ class GraphCall:
         innermost = table.shape[1] - 1 - (summed_axes if kept and real[-1] == kept[-1] else 0)
         return {"sizes": table[0], "strides": table[1:].ravel(), "summed_axes": summed_axes, "innermost": innermost}
 
-    def _run(self, arrays: Arrays, roles: tuple[int, ...], senders: int, receivers: int) -> Arrays:
+    def _run(self, platform: Platform, arrays: Arrays, roles: tuple[int, ...], senders: int, receivers: int) -> Arrays:
         rows = {name: arrays[name] for name in _OPERANDS if name in arrays}
         first = next(iter(rows.values()))
         items, edges = first.shape[:2], arrays["senders"].shape[1]
@@ -128,16 +131,12 @@ class GraphCall:
         attributes: dict[str, Any] = {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()}
         attributes |= {"on_edges": self.to == "edge", "by_sender": self.to == "sender", "negate": self.negate}
 
-        def run(invoker: Any, **scratch: jax.ShapeDtypeStruct) -> Arrays:
-            flattened = invoker("graph", operands, results | scratch, **attributes)
-            return {
-                name: flattened[name].reshape(*items, count, *shape)
-                for name, shape in outputs.items()
-                if name in flattened
-            }
-
-        hubs = {} if self.to == "edge" else {"scratch": jax.ShapeDtypeStruct((scratch,), jnp.uint8)}
-        return jax.lax.platform_dependent(cpu=lambda: run(invoke_on_cpu), cuda=lambda: run(invoke, **hubs))
+        if platform == "cuda" and self.to != "edge":
+            results["scratch"] = jax.ShapeDtypeStruct((scratch,), jnp.uint8)
+        flattened = invoke_on(platform, "graph", operands, results, **attributes)
+        return {
+            name: flattened[name].reshape(*items, count, *shape) for name, shape in outputs.items() if name in flattened
+        }
 
 
 def _chunk_bits(edges: int, nodes: int, features: int) -> int:

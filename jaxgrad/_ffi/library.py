@@ -1,6 +1,5 @@
 """Registers the compiled handlers with XLA, and calls them."""
 
-import functools
 import importlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,30 +7,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import vary_together, wide
+from jaxgrad._arrays import Arrays, vary_together, wide
+from jaxgrad._transforms.platforms import Platform
 
-Arrays = dict[str, jax.Array]
 Shapes = Mapping[str, jax.ShapeDtypeStruct | None]
 
 native: Any = importlib.import_module("jaxgrad._ffi._native")
 HAS_CUDA = bool(native.cuda_architectures)
 
-for _name, _platform, _handler in native.handlers():
-    jax.ffi.register_ffi_target(f"jaxgrad_{_name}", _handler, platform=_platform)
+for _name, _platform, _stages in native.handlers():
+    jax.ffi.register_ffi_target(f"jaxgrad_{_name}", _stages, platform=_platform)
 
 EXPORT_CHECKS = tuple(
     jax.export.DisabledSafetyCheck.custom_call(f"jaxgrad_{name}")
     for name in sorted({name for name, _, _ in native.handlers()})
 )
 """The `disabled_checks` that `jax.export` needs. What it exports then runs wherever this version is imported."""
-
-
-@functools.cache
-def cuda_devices() -> list[Any]:
-    try:
-        return list(jax.local_devices(backend="cuda"))
-    except RuntimeError:
-        return []
 
 
 def invoke(
@@ -53,8 +44,12 @@ def invoke(
     return {name: x for (name, shape), x in zip(results.items(), outputs, strict=True) if shape is not None}
 
 
-def invoke_on_cpu(handler: str, operands: Mapping[str, jax.Array | None], results: Shapes, **attributes: Any) -> Arrays:
-    """`invoke` for the CPU handlers, which compute in float32 where the arrays have 16 bits."""
+def invoke_on(
+    platform: Platform, handler: str, operands: Mapping[str, jax.Array | None], results: Shapes, **attributes: Any
+) -> Arrays:
+    """`invoke` for any platform's handler. Those of the CPU compute in float32 where the arrays have 16 bits."""
+    if platform == "cuda":
+        return invoke(handler, operands, results, **attributes)
 
     def widened(dtype: Any) -> Any:
         return wide(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
@@ -66,13 +61,3 @@ def invoke_on_cpu(handler: str, operands: Mapping[str, jax.Array | None], result
         **attributes,
     )
     return {name: outputs[name].astype(shape.dtype) for name, shape in results.items() if shape is not None}
-
-
-def invoke_anywhere(
-    handler: str, operands: Mapping[str, jax.Array | None], results: Shapes, **attributes: Any
-) -> Arrays:
-    """`invoke` for handlers that take the same buffers on the CPU and on CUDA."""
-    return jax.lax.platform_dependent(
-        cpu=lambda: invoke_on_cpu(handler, operands, results, **attributes),
-        cuda=lambda: invoke(handler, operands, results, **attributes),
-    )

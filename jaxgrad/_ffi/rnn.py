@@ -1,38 +1,27 @@
 """A recurrent layer as kernels: the sweeps do what is sequential, and XLA the four large products."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import live_steps, pad_axis, round_up, wide, without_padding
-from jaxgrad._ffi.batching import Kernel
-from jaxgrad._ffi.operation import Operation
-from jaxgrad._ffi.rnn_sweeps import CELLS, HIDDEN_MULTIPLE, OUTPUTS, Sweep
+from jaxgrad._ffi.devices import BuiltOperation
+from jaxgrad._ffi.rnn_sweeps import HIDDEN_MULTIPLE, OUTPUTS, Sweep, sizes_of
+from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference import rnn as reference
-from jaxgrad.reference.rnn import Controls, Spiking, State
+from jaxgrad.reference.cells import Cell, Spiking, State
+from jaxgrad.reference.rnn import Controls
 from jaxgrad.types import RNNWeights
 
 _DEAD, _CLEAR = 1, 2
 _ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
-_CUBLAS_WORKSPACE = 32 << 20
 
-wanted_schedule = contextvars.ContextVar("wanted_schedule", default="any")
-
-
-@contextlib.contextmanager
-def force_schedule(schedule: str) -> Iterator[None]:
-    """Makes the layers traced inside run "cluster", "grid" or "stepwise" on a GPU. For tests and benchmarks."""
-    token = wanted_schedule.set(schedule)
-    try:
-        yield
-    finally:
-        wanted_schedule.reset(token)
+# `with force_schedule(name)` makes what is traced inside run "cluster", "grid" or "stepwise". For tests and benchmarks.
+force_schedule = jax.make_user_context("any")
 
 
 class Inputs(NamedTuple):
@@ -58,16 +47,16 @@ class _Packed(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recurrent(Operation):
+class Recurrent(BuiltOperation):
     """Gives `(outputs, states)`: each output with its directions concatenated, and a final state for each direction."""
 
-    cell: str
+    cell: Cell
     reverse: bool
     schedule: str
 
     is_data = (Inputs(x=True, weights=False, states=True, thresholds=False), Constants(controls=True, spiking=False))  # type: ignore[arg-type]
 
-    def prefers_reference(self, platform: str, inputs: Inputs) -> bool:
+    def prefers_reference(self, platform: Platform, inputs: Inputs) -> bool:
         """XLA does a single step in fewer launches, and a few steps in less time than padding large weights takes."""
         (*batch, steps, _), hidden = inputs.x.shape, inputs.states[0][0].shape[-1]
 
@@ -77,11 +66,11 @@ class Recurrent(Operation):
         if platform == "cuda":
             return steps <= (2 if pads(1024, times_batch=4) else 1)
         most_steps = 7 if pads(192, times_batch=4) else 4 if pads(64, times_batch=1) else 1
-        return self.cell != "egru" and steps <= most_steps
+        return not sizes_of(self.cell).sparse and steps <= most_steps
 
     @property
     def name(self) -> str:
-        return "rnn" if self.cell in ("tanh", "relu") else self.cell
+        return self.cell.op
 
     def reference(self, inputs: Inputs, constants: Constants) -> Any:
         runs = [
@@ -100,20 +89,22 @@ class Recurrent(Operation):
         outputs, states = zip(*runs, strict=True)
         return tuple(jnp.concatenate(y, axis=-1) for y in zip(*outputs, strict=True)), states
 
-    def forward(self, inputs: Inputs, constants: Constants, *, save: bool) -> tuple[Any, Any]:
+    def forward(self, platform: Platform, inputs: Inputs, constants: Constants, *, save: bool) -> tuple[Any, Any]:
         packed = self._pack(inputs)
         rows = (*inputs.x.shape[:-1], len(inputs.weights))
         projected = (packed.x @ packed.kernel).reshape(*rows, packed.weights.shape[-1])
-        results = self._sweep(packed, constants, packed.initial, {"input": projected}, save=save)
+        results = self._sweep(platform, packed, constants, packed.initial, {"input": projected}, save=save)
 
         hidden = inputs.states[0][0].shape[-1]
-        outputs = [results[name][..., :hidden] for name in OUTPUTS[: CELLS[self.cell].outputs]]
+        outputs = [results[name][..., :hidden] for name in OUTPUTS[: sizes_of(self.cell).outputs]]
         final = self._cut_at_start(results["carried"], constants.controls)[..., :hidden]
         states = tuple(tuple(jnp.unstack(state, axis=-2)) for state in jnp.unstack(final, axis=-3))
         residuals = {name: results[name] for name in ("saved", "previous") if save}
         return (tuple(y.reshape(*rows[:-1], rows[-1] * hidden) for y in outputs), states), residuals
 
-    def backward(self, inputs: Inputs, constants: Constants, residuals: Any, cotangents: Any) -> Inputs:
+    def backward(
+        self, platform: Platform, inputs: Inputs, constants: Constants, residuals: Any, cotangents: Any
+    ) -> Inputs:
         packed, unpack = jax.vjp(self._pack, inputs)
         d_outputs, d_states = cotangents
         rows, padded = residuals["previous"].shape[:-1], packed.weights.shape[1]
@@ -121,6 +112,7 @@ class Recurrent(Operation):
         d_states = jax.tree.map(lambda s, d: jnp.zeros_like(s) if d is None else d, inputs.states, d_states)
         given = {name: d for name, d in zip(OUTPUTS, d_outputs, strict=False) if d is not None}
         results = self._sweep(
+            platform,
             packed,
             constants,
             self._cut_at_start(_pack_states(d_states, padded), constants.controls),
@@ -129,35 +121,20 @@ class Recurrent(Operation):
         )
 
         d_input = results["d_input"].reshape(*rows[:-1], packed.kernel.shape[1])
-        d_initial, d_parameters = jnp.split(results["carried"], [CELLS[self.cell].states], axis=-2)
+        d_initial, d_parameters = jnp.split(results["carried"], [sizes_of(self.cell).states], axis=-2)
         x = without_padding(packed.x, constants.controls.lengths)
         d_recurrent = results.get("d_recurrent", results["d_input"])
         gradients = _Packed(
             x=d_input @ packed.kernel.T,
-            kernel=self._weight_gradient("...h,...k->", x, d_input),
-            weights=self._weight_gradient("...dh,...dk->d", residuals["previous"], d_recurrent),
+            kernel=jnp.einsum("...h,...k->hk", x, d_input),
+            weights=jnp.einsum("...dh,...dk->dhk", residuals["previous"], d_recurrent),
             parameters=d_parameters.sum(range(len(rows) - 2)),
             initial=d_initial,
         )
         return unpack(gradients)[0]
 
-    def _weight_gradient(self, product: str, rows: jax.Array, d_gates: jax.Array) -> jax.Array:
-        """`product` lacks the result's last two axes, "hk"."""
-
-        def plain() -> jax.Array:
-            return jnp.einsum(f"{product}hk", rows, d_gates)
-
-        def transposed() -> jax.Array:
-            return jax.lax.optimization_barrier(jnp.einsum(f"{product}kh", rows, d_gates)).mT
-
-        # Beside two sets of gate gradients, cuBLAS's workspace would take a small layer past `lax.scan`'s memory.
-        # For the transposed product, XLA's tuner has been seen to pick a kernel that needs none, and is as fast.
-        size = (d_gates.size + rows.shape[-1] * d_gates.shape[-1]) * d_gates.dtype.itemsize
-        is_tight = CELLS[self.cell].split_gradient and size < _CUBLAS_WORKSPACE // 2
-        return jax.lax.platform_dependent(cuda=transposed, default=plain) if is_tight else plain()
-
     def _pack(self, inputs: Inputs) -> _Packed:
-        gates, hidden, features = CELLS[self.cell].gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
+        gates, hidden, features = self.cell.gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
         padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, _ALIGNED_INPUT)
 
         def matrix(w: jax.Array, rows: int) -> jax.Array:
@@ -170,7 +147,7 @@ class Recurrent(Operation):
                 jnp.zeros((gates, hidden), dtype) if b is None else b.astype(dtype).reshape(gates, hidden)
                 for b in (w.bias, w.recurrent_bias)
             )
-            if not CELLS[self.cell].split_gradient:
+            if not sizes_of(self.cell).split_gradient:
                 return bias + recurrent
             own = [] if threshold is None else [threshold[None]]
             return jnp.concatenate([bias[:2] + recurrent[:2], bias[2:], recurrent[2:], *own])
@@ -185,6 +162,7 @@ class Recurrent(Operation):
 
     def _sweep(
         self,
+        platform: Platform,
         packed: _Packed,
         constants: Constants,
         initial: jax.Array,
@@ -198,7 +176,9 @@ class Recurrent(Operation):
         zoneout = constants.controls.zoneout_mask
         if zoneout is not None:
             zoneout = jnp.stack([pad_axis(zoneout, -1, padded)] * directions, axis=-2)
-        sweep = Sweep(self.cell, self.reverse, self.schedule, jax.default_matmul_precision.value, backward, save)
+        sweep = Sweep(
+            platform, self.cell, self.reverse, self.schedule, jax.default_matmul_precision.value, backward, save
+        )
         return Kernel(sweep, shared=frozenset({"weights", "parameters"}), batch_rank=packed.x.ndim - 2)(
             weights=packed.weights,
             parameters=jnp.concatenate([packed.parameters, *fixed], axis=1),

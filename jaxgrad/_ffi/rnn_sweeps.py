@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._arrays import wide
-from jaxgrad._ffi import library
-from jaxgrad._ffi.library import Arrays, Shapes, invoke, invoke_on_cpu, native
+from jaxgrad._arrays import Arrays, wide
+from jaxgrad._ffi import devices
+from jaxgrad._ffi.library import Shapes, invoke, invoke_on, native
+from jaxgrad._transforms.platforms import Platform
+from jaxgrad.reference.cells import Cell
 
-HIDDEN_MULTIPLE = 16
+HIDDEN_MULTIPLE: int = native.hidden_multiple
 OUTPUTS = tuple(f"output{i}" for i in range(4))
 
-# Assumed when tracing without a GPU: the least that any supported one offers.
-_SMALL_GPU = native.DeviceLimits(16, 99 << 10, [0] * 17, False)
 _REDUCED_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32")
 
 
 class CellSizes(NamedTuple):
-    """As in `src/rnn/cells.h`; the handlers check that the two agree."""
+    """As `src/rnn/cells.h` declares them."""
 
     gates: int
     states: int
@@ -29,28 +29,19 @@ class CellSizes(NamedTuple):
     saved: int
     learned: int
     split_gradient: bool
+    sparse: bool
 
 
-CELLS = {
-    "lstm": CellSizes(gates=4, states=2, outputs=1, saved=5, learned=4, split_gradient=False),
-    "gru": CellSizes(gates=3, states=1, outputs=1, saved=4, learned=4, split_gradient=True),
-    "tanh": CellSizes(gates=1, states=1, outputs=1, saved=1, learned=1, split_gradient=False),
-    "relu": CellSizes(gates=1, states=1, outputs=1, saved=1, learned=1, split_gradient=False),
-    "egru": CellSizes(gates=3, states=3, outputs=4, saved=6, learned=5, split_gradient=True),
-}
-
-
-@functools.cache
-def device_limits() -> Any:
-    devices = library.cuda_devices() if library.HAS_CUDA else []
-    return native.device_limits(devices[0].local_hardware_id) if devices else _SMALL_GPU
+def sizes_of(cell: Cell) -> CellSizes:
+    return CellSizes(*native.cell_sizes[cell.name])
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """One direction of differentiation through time, for `Kernel.run`."""
 
-    cell: str
+    platform: Platform
+    cell: Cell
     reverse: bool
     schedule: str
     precision: Any
@@ -62,10 +53,7 @@ class Sweep:
         operands = {name: arrays.get(name) for name in ("weights", "parameters", "flags", "zoneout", "initial", *own)}
         rows = arrays[own[0]].shape[:4]
         results = self._results(arrays["weights"], rows)
-        return jax.lax.platform_dependent(
-            cpu=lambda: self._on_cpu(operands, results),
-            cuda=lambda: self._on_cuda(operands, results, rows),
-        )
+        return self._on_cuda(operands, results, rows) if self.platform == "cuda" else self._on_cpu(operands, results)
 
     @property
     def _handler(self) -> str:
@@ -73,10 +61,10 @@ class Sweep:
 
     @property
     def _carried(self) -> int:
-        return CELLS[self.cell].states + self.backward * CELLS[self.cell].learned
+        return sizes_of(self.cell).states + self.backward * sizes_of(self.cell).learned
 
     def _results(self, weights: jax.Array, rows: tuple[int, ...]) -> Shapes:
-        sizes, hidden = CELLS[self.cell], weights.shape[2]
+        sizes, hidden = sizes_of(self.cell), weights.shape[2]
         groups, batch, _, directions = rows
 
         def planes(count: int) -> jax.ShapeDtypeStruct | None:
@@ -95,7 +83,11 @@ class Sweep:
             projected = operands["input"]
             matrix = jax.lax.optimization_barrier(jax.lax.collapse(projected, 0, -1))
             operands = operands | {"input": matrix.reshape(projected.shape)}
-        return invoke_on_cpu(self._handler, operands, results, cell=self.cell, reverse=self.reverse)
+        outputs = invoke_on("cpu", self._handler, operands, results, cell=self.cell.name, reverse=self.reverse)
+        if "saved" in outputs and outputs["saved"].dtype == jnp.float16:
+            largest = jnp.finfo(jnp.float16).max
+            outputs["saved"] = jax.lax.clamp(-largest, outputs["saved"], largest)
+        return outputs
 
     def _on_cuda(self, operands: dict[str, Any], results: Shapes, rows: tuple[int, ...]) -> Arrays:
         groups, batch, steps, directions = rows
@@ -105,23 +97,23 @@ class Sweep:
             batch=batch,
             steps=steps,
             hidden=weights.shape[2],
-            gates=CELLS[self.cell].gates,
+            gates=sizes_of(self.cell).gates,
             carried=self._carried,
             element_bytes=weights.dtype.itemsize,
             backward=self.backward,
             precise=(precise := weights.dtype == jnp.float32 and self.precision not in _REDUCED_PRECISIONS),
         )
         wanted = native.Schedule[self.schedule]
-        if native.plan(problem, device_limits(), wanted).schedule == native.Schedule.stepwise:
-            if self.schedule not in ("any", "stepwise") and library.cuda_devices() and batch * groups:
-                raise ValueError(f"{self.cell}: the {self.schedule} schedule does not fit this problem and GPU")
+        if any(native.plan(problem, gpu, wanted).schedule == native.Schedule.stepwise for gpu in devices.gpu_limits()):
+            if self.schedule not in ("any", "stepwise") and devices.cuda_devices() and batch * groups:
+                raise ValueError(f"{self.cell.op}: the {self.schedule} schedule does not fit this problem and GPU")
             return self._stepwise(operands, results, rows)
 
         outputs = invoke(
             self._handler,
             operands,
             {**results, "scratch": jax.ShapeDtypeStruct((problem.scratch_bytes,), jnp.uint8)},
-            cell=self.cell,
+            cell=self.cell.name,
             reverse=self.reverse,
             precise=precise,
             schedule=np.int32(wanted.value),
@@ -139,7 +131,7 @@ class Sweep:
             invoke,
             f"{self._handler}_pass",
             results={**results, "pass": jax.ShapeDtypeStruct((), jnp.int32), "sent": sent},
-            cell=self.cell,
+            cell=self.cell.name,
             reverse=self.reverse,
         )
 

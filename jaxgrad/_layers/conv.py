@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import without_padding
+from jaxgrad._arrays import roomy, spread, usual_promotion, without_padding
 from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
+from jaxgrad._transforms.explicit_axes import explicit_spec, with_automatic_axes
 from jaxgrad.ops.conv import Padding, dynamic_conv, left_padding, lightweight_conv
 from jaxgrad.types import ConvState
 
@@ -46,12 +47,20 @@ class LightweightConv(Design):
             raise self.check.error("query", "None, since its filters are fixed", f"shape {query.shape}")
         return lightweight_conv(x, params["kernel"], **options)
 
+    def _checked_input(self, x: Any) -> jax.Array:
+        x = self.check.array("x", x)
+        self.check.rank("x", x, 2, "(..., time, features)")
+        self.check.shape("x", x, "(..., time, features)", (*x.shape[:-1], self.features))
+        return x
+
+    @usual_promotion()
     def __call__(
         self, params: Params, x: Any, query: Any, lengths: Any, key: jax.Array | None, state: ConvState | None = None
     ) -> jax.Array:
-        params, x, query = self.cast(params, x, query)
-        self.check.rank("x", x, 2, "(..., time, features)")
-        self.check.shape("x", x, "(..., time, features)", (*x.shape[:-1], self.features))
+        params, x, query = self.cast(params, x=self._checked_input(x), query=query)
+        dtype = x.dtype
+        if self.use_bias:  # which may bring a sum back into range
+            params, x, query = jax.tree.map(lambda a: a.astype(roomy(dtype)), (params, x, query))
         lengths = self.check.lengths("lengths", lengths)
         y = self._convolve(
             params,
@@ -66,27 +75,45 @@ class LightweightConv(Design):
             implementation=self.implementation,
             **({} if state is None else state._asdict()),
         )
-        return without_padding(y + jnp.broadcast_to(params["bias"], y.shape), lengths) if self.use_bias else y
+        return (without_padding(y + spread(params["bias"], y.shape), lengths) if self.use_bias else y).astype(dtype)
 
-    def zero_state(self, batch_shape: Sequence[int], dtype: Any = None) -> ConvState:
+    def zero_state(self, batch_shape: Sequence[int] | None, dtype: Any, like: Any) -> ConvState:
         if left_padding(self.check, self.padding, self.kernel_size) != self.kernel_size - 1:
             raise self.check.error("decoding", "causal padding", repr(self.padding))
-        history = jnp.zeros(
-            (*batch_shape, self.kernel_size - 1, self.features), dtype or self.dtype or self.param_dtype
-        )
-        return ConvState(history, jnp.zeros(batch_shape, jnp.int32))
+        zeros = self.zeros(batch_shape, like)
+        history = zeros((self.kernel_size - 1, self.features), dtype or self.dtype or self.param_dtype)
+        return ConvState(history, zeros((), jnp.int32))
 
-    def next_state(self, state: ConvState, x: Any, lengths: Any) -> ConvState:
-        """Keeps each sequence's last real inputs."""
-        *batch, steps, _ = x.shape
-        past = self.kernel_size - 1
-        history = jnp.broadcast_to(state.history, (*batch, past, self.features))
-        rows = jnp.concatenate([history, x.astype(history.dtype)], axis=-2)
-        taken = jnp.broadcast_to(
-            steps if lengths is None else self.check.lengths("lengths", lengths).clip(0, steps), batch
-        )
+    def decode(
+        self, params: Params, x: Any, query: Any, lengths: Any, key: jax.Array | None, state: Any
+    ) -> tuple[jax.Array, ConvState]:
+        x, lengths = self._checked_input(x), self.check.lengths("lengths", lengths)
+        if not isinstance(state, ConvState):
+            raise self.check.error(
+                "state", "a ConvState, from init_state or the last call", type(state).__name__, TypeError
+            )
+        past = (*x.shape[:-2], self.kernel_size - 1, self.features)
+        history = self.check.broadcast("the decoding cache", state.history, "(x's batch, taps - 1, features)", past, 2)
+        y = self(params, x, query, lengths, key, state)
+
+        return y, _next_state(state._replace(history=history), x, lengths)
+
+
+@jax.jit
+@usual_promotion()
+def _next_state(state: ConvState, x: jax.Array, lengths: jax.Array | None) -> ConvState:
+    """Keeps each sequence's last real inputs."""
+
+    def advance(state: ConvState, x: jax.Array, lengths: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        (*batch, steps, _), past = x.shape, state.history.shape[-2]
+        rows = jnp.concatenate([state.history, x.astype(state.history.dtype)], axis=-2)
+        taken = jnp.broadcast_to(steps if lengths is None else lengths.clip(0, steps), batch)
         history = jnp.take_along_axis(rows, (taken[..., None] + jnp.arange(past))[..., None], axis=-2)
-        return ConvState(history, jnp.minimum(state.history_lengths + taken, past).astype(jnp.int32))
+        return history, jnp.minimum(state.history_lengths + taken, past).astype(jnp.int32)
+
+    *batch, _, features = explicit_spec(x)
+    specs = jax.P(*batch, None, features), jax.P(*batch)
+    return ConvState(*with_automatic_axes(advance, lambda *_: specs, state, x, lengths))
 
 
 @dataclasses.dataclass(frozen=True)

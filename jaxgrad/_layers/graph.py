@@ -1,15 +1,24 @@
 """The graph layers, with PyTorch Geometric's definitions and defaults."""
 
+import abc
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import wide
+from jaxgrad._arrays import roomy, spread, usual_promotion, wide
 from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
-from jaxgrad.graph import Graph
-from jaxgrad.ops.graph import graph_attention, send_e_recv, send_u_recv, send_ue_recv
+from jaxgrad.graph import Graph, checked_graph
+from jaxgrad.ops.graph import REDUCERS, graph_attention, send_e_recv, send_u_recv, send_ue_recv
+
+
+class Ends(NamedTuple):
+    """The features at both ends of the edges."""
+
+    senders: jax.Array
+    receivers: jax.Array
+    is_pair: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,66 +36,81 @@ class GraphConv(Design):
     def _kernel(self, width: int) -> Parameter:
         return Parameter(self.kernel_init, (self.in_features, width))
 
-    def _inputs(self, params: Params, graph: Graph, x: Any) -> tuple[Any, ...]:
-        """The parameters, the senders' features and the receivers'. `x` is a pair on a bipartite graph."""
+    @usual_promotion()
+    def __call__(self, params: Params, graph: Any, x: Any, *more: Any) -> jax.Array:
+        """`x` is a pair on a bipartite graph."""
         if not isinstance(graph, Graph):
             raise self.check.error("graph", "a Graph, as the first argument", type(graph).__name__, TypeError)
-        params, x = self.cast(params, x)
-        senders, receivers = x if isinstance(x, tuple) else (x, x)
+        graph, is_pair = checked_graph(self.check, graph), isinstance(x, tuple)
+        if is_pair and len(x) != 2:
+            raise self.check.error("x", "an array, or a pair (senders, receivers)", f"a tuple of {len(x)}")
+        senders, receivers = (self.check.array("x", rows) for rows in (x if is_pair else (x, x)))
         self.check.shape("x", senders, "(senders, in_features)", (graph.num_senders, self.in_features))
         self.check.shape("x", receivers, "(receivers, in_features)", (graph.num_receivers, self.in_features))
-        return params, senders, receivers
+        params, senders, receivers = self.cast(params, senders=senders, receivers=receivers)
+        # Sums over edges are scaled afterwards, so they must not overflow on the way.
+        params, *ends = jax.tree.map(lambda a: a.astype(roomy(a.dtype)), (params, senders, receivers))
+        return self._convolve(params, graph, Ends(ends[0], ends[1], is_pair), *more).astype(senders.dtype)
+
+    @abc.abstractmethod
+    def _convolve(self, params: Params, graph: Graph, x: Ends, *more: Any) -> jax.Array: ...
+
+    def _adds_loops(self, option: bool | None, x: Ends, default: bool) -> bool:
+        if option is None and default and x.is_pair:
+            reason = "since a loop joins sender i to receiver i, which two sets of nodes seldom want"
+            raise self.check.error("add_self_loops", f"to be True or False when x is a pair, {reason}", None)
+        return default if option is None else option
 
     def _add_bias(self, params: Params, y: jax.Array) -> jax.Array:
-        return y + params["bias"][None] if self.use_bias else y
+        return y + spread(params["bias"], y.shape) if self.use_bias else y
 
 
 @dataclasses.dataclass(frozen=True)
 class GCNConv(GraphConv):
     _: dataclasses.KW_ONLY
-    add_self_loops: bool = True
+    add_self_loops: bool | None = None
     normalize: bool = True
 
     def parameters(self) -> Params:
         return self._with_bias(self.out_features, kernel=self._kernel(self.out_features))
 
-    def __call__(self, params: Params, graph: Graph, x: Any, edge_weights: Any = None) -> jax.Array:
-        params, x, _ = self._inputs(params, graph, x)
+    def _convolve(self, params: Params, graph: Graph, x: Ends, *more: Any) -> jax.Array:
+        adds_loops, dtype = self._adds_loops(self.add_self_loops, x, self.normalize), x.senders.dtype
         if self.normalize and graph.num_senders != graph.num_receivers:
             raise self.check.error(
                 "graph", "one set of nodes, to be normalised", (graph.num_senders, graph.num_receivers)
             )
-        if edge_weights is not None:
-            edge_weights = jnp.asarray(edge_weights, x.dtype)
+        if (edge_weights := self.check.optional("edge_weights", *more)) is not None:
+            edge_weights = edge_weights.astype(dtype)
             self.check.shape("edge_weights", edge_weights, "(edges,)", (graph.num_edges,))
-        if self.add_self_loops and self.normalize:
+        if adds_loops:
             graph, edge_weights = self._with_self_loops(graph, edge_weights)
 
         options: Any = {"implementation": self.implementation}
-        scale = jnp.ones((), x.dtype)
+        scale = jnp.ones((), dtype)
         if self.normalize:
             degrees = (
                 graph.in_degrees
                 if edge_weights is None
-                else send_e_recv(graph, edge_weights.astype(wide(x.dtype)), **options)
+                else send_e_recv(graph, edge_weights.astype(wide(dtype)), **options)
             )
-            scale = jnp.where(
-                degrees != 0, jax.lax.rsqrt(jnp.where(degrees != 0, degrees, 1).astype(wide(x.dtype))), 0
-            )[:, None]
-        rows = ((x @ params["kernel"]) * scale).astype(x.dtype)
+            scale = jnp.where(degrees != 0, jax.lax.rsqrt(jnp.where(degrees != 0, degrees, 1).astype(wide(dtype))), 0)
+            scale = scale[:, None]
+        rows = ((x.senders @ params["kernel"]) * scale).astype(dtype)
         sums = (
             send_u_recv(graph, rows, **options)
             if edge_weights is None
             else send_ue_recv(graph, rows, edge_weights, **options)
         )
-        return self._add_bias(params, (sums * scale).astype(x.dtype))
+        return self._add_bias(params, sums * scale)
 
     def _with_self_loops(self, graph: Graph, weights: jax.Array | None) -> tuple[Graph, jax.Array | None]:
         """A new loop weighs 1, unless its node had one: then it takes the weight of the last."""
         if weights is None or graph.has_self_loops:
             return graph.with_self_loops(), weights
-        loops = jnp.where(graph.mask & (graph.senders == graph.receivers), graph.senders, graph.num_senders)
-        last = jnp.full(graph.num_senders, -1).at[loops].max(jnp.arange(graph.num_edges), mode="drop")
+        nodes = min(graph.num_senders, graph.num_receivers)
+        loops = jnp.where(graph.mask & (graph.senders == graph.receivers), graph.senders, nodes)
+        last = jnp.full(nodes, -1).at[loops].max(jnp.arange(graph.num_edges), mode="drop")
         own = (
             weights.at[last].get(mode="fill", fill_value=1, wrap_negative_indices=False)
             if len(weights)
@@ -102,12 +126,16 @@ class SAGEConv(GraphConv):
     root_weight: bool = True
     normalize: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check.choice("reduce", self.reduce, REDUCERS)
+
     def parameters(self) -> Params:
         names = ("kernel", "root_kernel")[: 1 + self.root_weight]
         return self._with_bias(self.out_features, **dict.fromkeys(names, self._kernel(self.out_features)))
 
-    def __call__(self, params: Params, graph: Graph, x: Any) -> jax.Array:
-        params, senders, receivers = self._inputs(params, graph, x)
+    def _convolve(self, params: Params, graph: Graph, x: Ends, *more: Any) -> jax.Array:
+        senders, receivers, _ = x
         # A linear reduction commutes with the kernel, so it can take the narrower rows.
         if self.reduce in ("sum", "mean") and self.out_features < self.in_features:
             y = send_u_recv(graph, senders @ params["kernel"], self.reduce, implementation=self.implementation)
@@ -127,7 +155,7 @@ class GATConv(GraphConv):
     concat: bool = True
     negative_slope: float = 0.2
     dropout_rate: float = 0.0
-    add_self_loops: bool = True
+    add_self_loops: bool | None = None
     attention_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
 
     def parameters(self) -> Params:
@@ -142,21 +170,17 @@ class GATConv(GraphConv):
             receiver_attention=attention,
         )
 
-    def __call__(self, params: Params, graph: Graph, x: Any, key: jax.Array | None) -> jax.Array:
-        params, *ends = self._inputs(params, graph, x)
-        values, queries = (
-            (rows @ params["kernel"]).reshape(len(rows), self.num_heads, self.out_features) for rows in ends
-        )
+    def _convolve(self, params: Params, graph: Graph, x: Ends, *more: Any) -> jax.Array:
+        (key,) = more
+        values, queries = ((rows @ params["kernel"]).reshape(-1, self.num_heads, self.out_features) for rows in x[:2])
         y = graph_attention(
-            graph.with_self_loops() if self.add_self_loops else graph,
+            graph.with_self_loops() if self._adds_loops(self.add_self_loops, x, True) else graph,
             values,
-            (values * params["sender_attention"][None]).sum(-1),
-            (queries * params["receiver_attention"][None]).sum(-1),
+            jnp.sum(values * spread(params["sender_attention"], values.shape), -1),
+            jnp.sum(queries * spread(params["receiver_attention"], queries.shape), -1),
             negative_slope=self.negative_slope,
             dropout_rate=0.0 if key is None else self.dropout_rate,
             key=key,
             implementation=self.implementation,
         )
-        return self._add_bias(
-            params, y.reshape(len(y), self.num_heads * self.out_features) if self.concat else y.mean(1)
-        )
+        return self._add_bias(params, y.reshape(-1, self.num_heads * self.out_features) if self.concat else y.mean(1))

@@ -1,19 +1,20 @@
 """The recurrent layers."""
 
+import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import wide
-from jaxgrad._ffi.rnn_sweeps import CELLS
+from jaxgrad._arrays import usual_promotion, wide
 from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
 from jaxgrad.ops.dropout import dropout
-from jaxgrad.ops.rnn_layer import as_state, run_layer
+from jaxgrad.ops.rnn import elman_cell
+from jaxgrad.ops.rnn_layer import run_layer
 from jaxgrad.ops.rnn_stack import run_stack
-from jaxgrad.reference.rnn import Spiking
+from jaxgrad.reference import cells
 from jaxgrad.types import EGRUOutput, RNNWeights
 
 _DIRECTIONS = ("forward", "backward")
@@ -54,11 +55,9 @@ class Recurrent(Design):
     recurrent_kernel_init: Initializer = initializer(_orthogonal)
     bias_init: Initializer = initializer(jax.nn.initializers.zeros)
 
-    cell: ClassVar[str]
-
     @property
-    def kind(self) -> str:
-        return self.cell
+    @abc.abstractmethod
+    def cell(self) -> cells.Cell: ...
 
     @property
     def output_width(self) -> int:
@@ -80,7 +79,7 @@ class Recurrent(Design):
         return {"layers": [{name: self._direction(size) for name in self.directions} for size in inputs]}
 
     def _direction(self, inputs: int) -> Params:
-        width = CELLS[self.kind].gates * self.hidden_features
+        width = self.cell.gates * self.hidden_features
         biases = dict.fromkeys(("bias", "recurrent_bias") * self.use_bias, Parameter(self.bias_init, (width,)))
         return {
             "kernel": Parameter(self.kernel_init, (inputs, width)),
@@ -104,6 +103,8 @@ class Recurrent(Design):
         if first.projection is not None:
             sizes["projected_features"] = first.projection.shape[1]
         hidden = len(first.recurrent_kernel if first.projection is None else first.projection)
+        if any(w.dtype == jnp.float64 for w in map(jnp.asarray, jax.tree.leaves((every, threshold)))):
+            options = {"param_dtype": jnp.float64} | options
         design = cls(len(first.kernel), hidden, **sizes, **options)
 
         def fill(weights: RNNWeights) -> Params:
@@ -123,22 +124,24 @@ class Recurrent(Design):
                 )
         return design, jax.tree.map(lambda w: jnp.asarray(w, design.param_dtype), params)
 
-    def zero_state(self, batch_shape: Sequence[int]) -> list[Any]:
-        widths = [self.output_width] + [self.hidden_features] * (CELLS[self.kind].states - 1)
+    def zero_state(self, batch_shape: Sequence[int] | None, like: Any) -> list[Any]:
+        zeros = self.zeros(batch_shape, like)
+        widths = [self.output_width] + [self.hidden_features] * (len(self.cell.state_names) - 1)
 
         def one() -> Any:
-            return as_state(
-                self.kind, [jnp.zeros((*batch_shape, width), wide(self.dtype or self.param_dtype)) for width in widths]
-            )
+            return self.cell.as_state([zeros((width,), wide(self.dtype or self.param_dtype)) for width in widths])
 
         return [(one(), one()) if self.bidirectional else one() for _ in range(self.num_layers)]
 
+    @usual_promotion()
     def __call__(
         self, params: Params, x: Any, state: Any, key: jax.Array | None, **controls: Any
     ) -> tuple[list[Any], Any]:
         """Each layer's outputs, and the final states."""
         given = [[layer[name] for name in self.directions] for layer in params["layers"]]
-        x, weights = self.cast(x, [[RNNWeights(*map(own.get, RNNWeights._fields)) for own in layer] for layer in given])
+        weights, x = self.cast(
+            [[RNNWeights(*map(own.get, RNNWeights._fields)) for own in layer] for layer in given], x=x
+        )
         keys = [None] * 3 if key is None else jax.random.split(key, 3)
 
         def run(i: int, x: jax.Array, directions: Sequence[RNNWeights], states: Sequence[Any]) -> Any:
@@ -146,7 +149,7 @@ class Recurrent(Design):
                 directions = [self._drop_connections(w, keys[1], 2 * i + d) for d, w in enumerate(directions)]
             options = self._own_options(given[i]) | {"zoneout_mask": self._zoneout_mask(x, keys[2], i)}
             return run_layer(
-                self.kind, x, directions, states, implementation=self.implementation, **options, **controls
+                self.cell, x, directions, states, implementation=self.implementation, **options, **controls
             )
 
         layers = [tuple(layer) if self.bidirectional else layer[0] for layer in weights]
@@ -179,7 +182,7 @@ class LSTM(Recurrent):
     projected_features: int | None = None
     projection_init: Initializer = initializer(jax.nn.initializers.lecun_normal())
 
-    cell = "lstm"
+    cell = cells.LSTM
 
     @property
     def output_width(self) -> int:
@@ -192,7 +195,7 @@ class LSTM(Recurrent):
 
 @dataclasses.dataclass(frozen=True)
 class GRU(Recurrent):
-    cell = "gru"
+    cell = cells.GRU
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,9 +204,8 @@ class RNN(Recurrent):
     activation: Literal["tanh", "relu"] = "tanh"
 
     @property
-    def kind(self) -> str:
-        self.check.choice("activation", self.activation, ("tanh", "relu"))
-        return self.activation
+    def cell(self) -> cells.Cell:
+        return elman_cell(self.check, self.activation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,7 +216,7 @@ class EGRU(Recurrent):
     trace_decay: float = 0.9
     threshold_init: Initializer = initializer(_near_three_tenths)
 
-    cell = "egru"
+    cell = cells.EGRU
 
     def _direction(self, inputs: int) -> Params:
         return super()._direction(inputs) | {"threshold": Parameter(self.threshold_init, (self.hidden_features,))}
@@ -223,7 +225,7 @@ class EGRU(Recurrent):
         scalars: Any = (self.dampening, self.support, self.trace_decay)
         return {
             "thresholds": [reflect_into_unit_interval(own["threshold"]) for own in directions],
-            "spiking": Spiking(*scalars),
+            "spiking": cells.Spiking(*scalars),
         }
 
     def all_outputs(

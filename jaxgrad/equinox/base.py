@@ -22,7 +22,13 @@ class Layer(eqx.Module):
         self.params = design.initialise(key) if params is None else params
 
     def _key(self, inference: bool | None, key: jax.Array | None) -> jax.Array | None:
-        return self.design.training_key(not (self.inference if inference is None else inference), key)
+        if not self.design.is_stochastic:
+            return None
+        inference = self.inference if inference is None else inference
+        if isinstance(inference, jax.core.Tracer):
+            needed = "to be known while tracing: use eqx.filter_jit, or pass inference= in the call"
+            raise self.design.check.error("inference", needed, "a traced value", TypeError)
+        return self.design.training_key(not inference, key)
 
 
 class Dropout(Layer):

@@ -37,9 +37,9 @@ class Convolution(Layer):
         """`[..., time, features]` to the same."""
         return self.design(self.params, x, query, lengths, self._key(inference, key))
 
-    def init_state(self, batch_shape: Sequence[int] = (), dtype: Any = None) -> ConvState:
-        """The state of new sequences, for `decode`."""
-        return self.design.zero_state(tuple(batch_shape), dtype)
+    def init_state(self, batch_shape: Sequence[int] | None = None, dtype: Any = None, *, like: Any = None) -> ConvState:
+        """The state of new sequences, for `decode`. `like` is as for the recurrent layers."""
+        return self.design.zero_state(batch_shape, dtype, like)
 
     def decode(
         self,
@@ -51,8 +51,7 @@ class Convolution(Layer):
         key: jax.Array | None = None,
     ) -> tuple[jax.Array, ConvState]:
         """Continues the sequences with a chunk of any length."""
-        y = self.design(self.params, x, query, lengths, self._key(None, key), state)
-        return y, self.design.next_state(state, x, lengths)
+        return self.design.decode(self.params, x, query, lengths, self._key(None, key), state)
 
 
 class DynamicConv(Convolution):

@@ -32,9 +32,12 @@ class Recurrent(Layer):
         design, params = cls._design_type.from_weights(*weights, **options)
         return cls(**vars(design), key=None, inference=inference, params=params)
 
-    def init_state(self, batch_shape: Sequence[int] = ()) -> list[Any]:
-        """Zeros, for where `None` will not do, such as the carry of a `scan`."""
-        return self.design.zero_state(batch_shape)
+    def init_state(self, batch_shape: Sequence[int] | None = None, *, like: Any = None) -> list[Any]:
+        """Zeros, for where `None` will not do, such as the carry of a `scan`.
+
+        With an input as `like`, they have its batch by default, and vary as it does inside `shard_map`.
+        """
+        return self.design.zero_state(batch_shape, like)
 
     def __call__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxgrad._checks import is_key
 from jaxgrad._layers import design as designs
 from jaxgrad._layers.design import Design, Params
 
@@ -13,14 +14,31 @@ Randomness = nnx.Rngs | nnx.RngStream | jax.Array | None
 
 
 class Layer(nnx.Module):
-    """Holds a design's parameters as attributes. `train()`, `eval()` and `nnx.view` set its mode."""
+    """Holds a design's parameters as attributes. `train()`, `eval()` and `nnx.view` set its mode.
+
+    Its options are attributes too. Those that did not make the parameters can be set.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if "design" in vars(self) and self.design.has_option(name):
+            return getattr(self.design, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "design" in vars(self) and self.design.has_option(name):
+            name, value = "design", self.design.with_option(name, value)
+        super().__setattr__(name, value)
 
     def _set_up(self, design: Design, rngs: Any, deterministic: bool, params: Params | None = None) -> None:
+        needs_rngs = params is None and bool(design.parameters())
+        if not isinstance(rngs, nnx.Rngs if needs_rngs else nnx.Rngs | nnx.RngStream | None):
+            got = "a PRNG key; pass nnx.Rngs(key)" if is_key(rngs) else type(rngs).__name__
+            raise design.check.error("rngs", "an nnx.Rngs", got, TypeError)
         self.design: Any = design
         self.deterministic = deterministic
         if params is not None:
             params = jax.tree.map(nnx.Param, params)
-        elif design.parameters():
+        elif needs_rngs:
             params = design.initialise(rngs.params(), nnx.Param)
         for name, value in (params or {}).items():
             setattr(self, name, _as_nodes(value))

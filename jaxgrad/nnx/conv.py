@@ -41,9 +41,12 @@ class Convolution(Layer):
         if decode is not None:
             self.decode = decode
 
-    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
-        """Starts new sequences for `decode=True`, from the shape of an input, `(..., time, features)`."""
-        self.history, self.history_lengths = map(nnx.Cache, self.design.zero_state(tuple(input_shape[:-2]), dtype))
+    def init_cache(self, input_shape: Sequence[int], dtype: Any = None, *, like: Any = None) -> None:
+        """Starts new sequences for `decode=True`, from the shape of an input, `(..., time, features)`.
+
+        With an input as `like`, the cache is sharded as that is, and varies as it does inside `shard_map`.
+        """
+        self.history, self.history_lengths = map(nnx.Cache, self.design.zero_state(input_shape[:-2], dtype, like))
 
     def __call__(
         self,
@@ -62,8 +65,11 @@ class Convolution(Layer):
         if self.history is None:
             raise self.design.check.error("decoding", "a call to init_cache first", None)
         state = ConvState(self.history[...], self.history_lengths[...])
-        y = self.design(self._params(), x, query, lengths, key, state)
-        self.history[...], self.history_lengths[...] = self.design.next_state(state, x, lengths)
+        y, state = self.design.decode(self._params(), x, query, lengths, key, state)
+        if state.history.shape != self.history.shape:
+            raise self.design.check.error("x", f"the batch of init_cache, {self.history.shape[:-2]}", y.shape[:-2])
+        self.history.set_value(state.history)
+        self.history_lengths.set_value(state.history_lengths)
         return y
 
 

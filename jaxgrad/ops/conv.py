@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxgrad._arrays import roomy
+from jaxgrad._checks import Checks
 from jaxgrad._ffi.conv import Constants, Convolution
-from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
-from jaxgrad._ffi.operation import Implementation, apply
-from jaxgrad.ops.checks import Checks
+from jaxgrad._transforms.explicit_axes import explicit_spec, jit_op
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import apply
 from jaxgrad.ops.dropout import active_rate
 from jaxgrad.reference.conv import Geometry
 from jaxgrad.reference.dropout import make_noise
@@ -141,6 +143,9 @@ def _run(
 ) -> jax.Array:
     check = Checks(op.name)
     dtype = check.promoted("x and weights", x, weights)
+    # Filters that are shared but differ from step to step get a gradient for each, which must last until their sum.
+    is_shared = weights.shape[:-2] != x.shape[:-1] and (weights.ndim > 2 or op.geometry.renormalize)
+    given, dtype = dtype, roomy(dtype) if is_shared else dtype
     x, weights = x.astype(dtype), weights.astype(dtype)
     (*batch, steps, channels), (heads, taps) = x.shape, weights.shape[-2:]
     if weights.ndim > 2:
@@ -150,7 +155,7 @@ def _run(
     if history is not None:
         check.real("history", history)
         history = check.broadcast("history", history, "(..., taps - 1, channels)", (*batch, past, channels), exact=2)
-        x = jnp.concatenate([history.astype(dtype), x], axis=-2)
+        x = jnp.concatenate([history.astype(given).astype(dtype), x], axis=-2)
 
     def count(name: str, value: jax.Array | None, most: int) -> jax.Array:
         return check.broadcast(name, jnp.int32(most) if value is None else value.clip(0, most), "(...)", tuple(batch))
@@ -161,4 +166,4 @@ def _run(
         bounds = jnp.stack([past - count("history_lengths", history_lengths, past), past + end, end], axis=-1)
     noise = None if key is None else make_noise(key, rate, dtype)
     # Without channels there is nothing for a kernel to compute.
-    return apply(op, implementation if channels else "reference", (x, weights), Constants(bounds, noise))
+    return apply(op, implementation if channels else "reference", (x, weights), Constants(bounds, noise)).astype(given)

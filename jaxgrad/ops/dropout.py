@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxgrad._checks import Checks, is_key
 from jaxgrad._ffi.dropout import Dropout
-from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
-from jaxgrad._ffi.operation import Implementation, apply
-from jaxgrad.ops.checks import Checks
+from jaxgrad._transforms.explicit_axes import explicit_spec, jit_op
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import apply
 from jaxgrad.reference.dropout import make_noise
 
 
@@ -69,9 +70,9 @@ def active_rate(check: Checks, name: str, rate: Any, key: Any, *, applies: bool 
     if key is None:
         raise check.error("key", f"a PRNG key, since {name} is not known to be 0", None)
     key = check.array("key", key)
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        if key.dtype != jnp.uint32 or key.shape not in ((2,), (4,)):
-            raise check.error("key", "one PRNG key", f"{key.dtype} of shape {key.shape}", TypeError)
+    if not is_key(key):
+        raise check.error("key", "one PRNG key", f"{key.dtype} of shape {key.shape}", TypeError)
+    if key.dtype == jnp.uint32:
         key = jax.random.wrap_key_data(key, impl=_raw_key_kind(len(key)))
     check.shape("key", key, "of one key", ())
     return rate, key

@@ -9,12 +9,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._arrays import along_rows, usual_promotion, wide
-from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
+from jaxgrad._checks import Checks
 from jaxgrad._ffi.graph import Attention, AttentionConstants, EdgeSoftmax, MessagePassing
 from jaxgrad._ffi.graph_kernel import OPS, REDUCERS
-from jaxgrad._ffi.operation import Implementation, Operation, apply
-from jaxgrad.graph import Graph
-from jaxgrad.ops.checks import Checks
+from jaxgrad._transforms.explicit_axes import explicit_spec, jit_op
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import Operation, apply
+from jaxgrad.graph import Graph, checked_graph
 from jaxgrad.ops.dropout import active_rate
 from jaxgrad.reference.dropout import make_noise
 
@@ -70,6 +71,7 @@ def edge_softmax(graph: Graph, scores: ArrayLike, *, implementation: Implementat
     """The softmax of `scores`, `[edges, ...]`, among the edges of each receiver. A score of −∞ gets weight 0."""
     check = Checks("edge_softmax")
     check.implementation(implementation)
+    graph = checked_graph(check, graph)
     scores = _rows(check, graph, "scores", scores, "edge")
     check.floating("scores", scores)
     return _apply(EdgeSoftmax(), implementation, scores, graph)
@@ -103,6 +105,7 @@ def graph_attention(
     """
     check = Checks("graph_attention")
     check.implementation(implementation)
+    graph = checked_graph(check, graph)
     values = _rows(check, graph, "values", values, "sender")
     if values.ndim != 3:
         raise check.error("values", "shape (senders, heads, depth)", values.shape)
@@ -144,10 +147,6 @@ def _apply(op: Operation, implementation: Implementation, inputs: Any, constants
 
 
 def _rows(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.Array:
-    if not isinstance(graph, Graph):
-        raise check.error("graph", "a Graph, from Graph.from_edges", type(graph).__name__, TypeError)
-    if graph.senders.ndim != 1:
-        raise check.error("graph", "to be one graph (use vmap for several)", f"senders of shape {graph.senders.shape}")
     x = check.array(name, value)
     rows = {"sender": graph.num_senders, "receiver": graph.num_receivers, "edge": graph.num_edges}[role]
     if x.shape[:1] != (rows,):
@@ -158,6 +157,7 @@ def _rows(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.
 def _send(op: MessagePassing, implementation: Implementation, graph: Graph, **given: Any) -> jax.Array:
     check = Checks(op.name)
     check.implementation(implementation)
+    graph = checked_graph(check, graph)
     if op.name != "send_uv":
         check.choice("reduce", op.reduce, REDUCERS)
     inputs = [_rows(check, graph, name, x, role) for (name, x), role in zip(given.items(), op.roles, strict=True)]

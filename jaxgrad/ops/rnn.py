@@ -7,11 +7,11 @@ from typing import Any, Literal
 import jax
 from jax.typing import ArrayLike
 
-from jaxgrad._ffi.operation import Implementation
-from jaxgrad.ops.checks import Checks
+from jaxgrad._checks import Checks
+from jaxgrad._transforms.implementation import Implementation
 from jaxgrad.ops.rnn_layer import run_layer
 from jaxgrad.ops.rnn_stack import run_stack
-from jaxgrad.reference.rnn import Spiking
+from jaxgrad.reference.cells import EGRU, ELMAN, GRU, LSTM, Cell, Spiking
 from jaxgrad.types import EGRUOutput, EGRUState, LSTMState, RNNWeights
 
 Layer = RNNWeights | tuple[RNNWeights, RNNWeights]
@@ -49,7 +49,7 @@ def lstm(
         `h` after each step, `[..., time, hidden]`, and the final state in the type it was given.
     """
     options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
-    (y,), (final,) = run_layer("lstm", x, [weights], [state], reverse=reverse, implementation=implementation, **options)
+    (y,), (final,) = run_layer(LSTM, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, final
 
 
@@ -72,7 +72,7 @@ def gru(
         h = z * h + (1 - z) * tanh(p_n + r * q_n)
     """
     options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
-    (y,), (final,) = run_layer("gru", x, [weights], [state], reverse=reverse, implementation=implementation, **options)
+    (y,), (final,) = run_layer(GRU, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, final
 
 
@@ -92,9 +92,9 @@ def rnn(
 
     The other arguments are those of `lstm`, with the array `h` as the state.
     """
-    Checks("rnn").choice("activation", activation, ("tanh", "relu"))
+    cell = elman_cell(Checks("rnn"), activation)
     options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
-    (y,), (h,) = run_layer(activation, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
+    (y,), (h,) = run_layer(cell, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, h
 
 
@@ -132,7 +132,7 @@ def egru(
         check.fraction("trace_decay", trace_decay),
     )
     outputs, (final,) = run_layer(
-        "egru",
+        EGRU,
         x,
         [weights],
         [state],
@@ -177,27 +177,30 @@ def stacked(
         The last layer's output, and the final states, which mirror `states`, or `layers` without it.
     """
     check = Checks("stacked")
-    name, options = _unwrap(check, cell)
+    kind, options = _unwrap(check, cell)
     given = {"lengths": lengths, "resets": resets, "implementation": implementation}
     options |= {option: value for option, value in given.items() if value is not None}
 
     def run(_: int, *arguments: Any) -> Any:
-        return run_layer(name, *arguments, **options)
+        return run_layer(kind, *arguments, **options)
 
     outputs, finals = run_stack(check, run, x, layers, states, dropout_rate, key, options.get("implementation"))
     return outputs[-1][0], finals
 
 
-def _unwrap(check: Checks, cell: Any) -> tuple[str, dict[str, Any]]:
-    """The cell's name for `run_layer`, and the options that a partial sets."""
+def elman_cell(check: Checks, activation: Any) -> Cell:
+    check.choice("activation", activation, tuple(ELMAN))
+    return ELMAN[activation]
+
+
+def _unwrap(check: Checks, cell: Any) -> tuple[Cell, dict[str, Any]]:
+    """The op's cell, and the options that a partial sets."""
     options: dict[str, Any] = {}
     while isinstance(cell, functools.partial) and not cell.args:
         cell, options = cell.func, cell.keywords | options
     if cell not in (lstm, gru, rnn):
         raise check.error("cell", "lstm, gru, rnn or a functools.partial of one with keywords only", cell, TypeError)
-    name = options.pop("activation", "tanh") if cell is rnn else cell.__name__
-    if cell is rnn:
-        check.choice("activation", name, ("tanh", "relu"))
+    kind = elman_cell(check, options.pop("activation", "tanh")) if cell is rnn else LSTM if cell is lstm else GRU
     for option in options:
         check.choice("cell's option", option, ("lengths", "resets", "reverse", "zoneout_mask", "implementation"))
-    return name, options
+    return kind, options

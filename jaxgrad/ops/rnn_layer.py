@@ -9,20 +9,19 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import wide
-from jaxgrad._ffi.explicit_axes import explicit_spec, jit_op
-from jaxgrad._ffi.operation import Implementation, apply
-from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent, wanted_schedule
-from jaxgrad._ffi.rnn_sweeps import CELLS
-from jaxgrad.ops.checks import Checks
+from jaxgrad._checks import Checks
+from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent, force_schedule
+from jaxgrad._transforms.explicit_axes import explicit_spec, jit_op
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import apply
 from jaxgrad.ops.rnn_projection import projected_lstm
-from jaxgrad.reference.rnn import Controls, Spiking, State
-from jaxgrad.types import EGRUState, LSTMState, RNNWeights
-
-_STATE_TYPES: dict[str, Any] = {"lstm": LSTMState, "egru": EGRUState}
+from jaxgrad.reference.cells import Cell, Spiking, State
+from jaxgrad.reference.rnn import Controls
+from jaxgrad.types import RNNWeights
 
 
 def run_layer(
-    cell: str,
+    cell: Cell,
     x: Any,
     directions: Sequence[Any],
     states: Sequence[Any],
@@ -36,7 +35,7 @@ def run_layer(
     spiking: Spiking | None = None,
 ) -> tuple[State, tuple[Any, ...]]:
     """Returns the cell's outputs, with the directions concatenated, and each direction's final state."""
-    check = Checks(Recurrent(cell, False, "any").name)
+    check = Checks(cell.op)
     check.implementation(implementation)
     controls = Controls(
         check.lengths("lengths", lengths),
@@ -44,7 +43,7 @@ def run_layer(
         check.optional("zoneout_mask", zoneout_mask),
     )
     return _run_layer(
-        Recurrent(cell, check.flag("reverse", reverse), wanted_schedule.get()),
+        Recurrent(cell, check.flag("reverse", reverse), force_schedule.value),
         implementation,
         check.array("x", x),
         tuple(_weights_as_arrays(check, weights) for weights in directions),
@@ -61,14 +60,14 @@ def _weights_as_arrays(check: Checks, weights: Any) -> RNNWeights:
     return RNNWeights(*(f(f"weights.{name}", w) for f, name, w in zip(convert, weights._fields, weights, strict=True)))
 
 
-def _state_as_arrays(check: Checks, cell: str, state: Any) -> State | None:
+def _state_as_arrays(check: Checks, cell: Cell, state: Any) -> State | None:
     if state is None:
         return None
-    if cell not in _STATE_TYPES:
+    if cell.state_type is None:
         if isinstance(state, tuple):
             raise check.error("state", "one array", type(state).__name__, TypeError)
         return (check.array("state", state),)
-    kind = _STATE_TYPES[cell]
+    kind = cell.state_type
     if not isinstance(state, kind):
         needed = f"an {kind.__name__}({', '.join(kind._fields)}), since frameworks order these differently"
         raise check.error("state", needed, type(state).__name__, TypeError)
@@ -113,11 +112,11 @@ def _run_layer(
     return outputs, tuple(_as_given(op.cell, *pair) for pair in zip(finals, given, strict=True))
 
 
-def _state_widths(check: Checks, cell: str, weights: RNNWeights, features: int) -> tuple[int, ...]:
+def _state_widths(check: Checks, cell: Cell, weights: RNNWeights, features: int) -> tuple[int, ...]:
     """Checks the weights, and returns the width of each part of the state."""
-    gates, recurrent, projection = CELLS[cell].gates, weights.recurrent_kernel, weights.projection
+    gates, recurrent, projection = cell.gates, weights.recurrent_kernel, weights.projection
     columns = "hidden" if gates == 1 else f"{gates} * hidden"
-    if projection is not None and cell != "lstm":
+    if projection is not None and not cell.can_project:
         raise check.error("weights.projection", "None (only the LSTM has one)", f"shape {projection.shape}")
     if projection is not None and projection.ndim != 2:
         raise check.error("weights.projection", "shape (hidden, projected)", projection.shape)
@@ -132,13 +131,13 @@ def _state_widths(check: Checks, cell: str, weights: RNNWeights, features: int) 
     for name in ("bias", "recurrent_bias"):
         if (bias := getattr(weights, name)) is not None:
             check.shape(f"weights.{name}", bias, f"({columns},)", (gates * hidden,))
-    return (fed_back, *[hidden] * (CELLS[cell].states - 1))
+    return (fed_back, *[hidden] * (len(cell.state_names) - 1))
 
 
-def _initial_state(check: Checks, cell: str, given: State | None, widths: tuple[int, ...], x: jax.Array) -> State:
+def _initial_state(check: Checks, cell: Cell, given: State | None, widths: tuple[int, ...], x: jax.Array) -> State:
     if given is None:
         return tuple(jnp.zeros((*x.shape[:-2], width), wide(x.dtype)) for width in widths)
-    names = [f"state.{name}" for name in _STATE_TYPES[cell]._fields] if cell in _STATE_TYPES else ["state"]
+    names = cell.state_names
     for name, part in zip(names, given, strict=True):
         check.floating(name, part)
     return tuple(
@@ -147,13 +146,8 @@ def _initial_state(check: Checks, cell: str, given: State | None, widths: tuple[
     )
 
 
-def _as_given(cell: str, final: State, given: State | None) -> Any:
-    return as_state(cell, [part.astype(like.dtype) for part, like in zip(final, given or final, strict=True)])
-
-
-def as_state(cell: str, parts: Sequence[jax.Array]) -> Any:
-    """The state as callers see it: a named tuple, or one array."""
-    return _STATE_TYPES[cell](*parts) if cell in _STATE_TYPES else parts[0]
+def _as_given(cell: Cell, final: State, given: State | None) -> Any:
+    return cell.as_state([part.astype(like.dtype) for part, like in zip(final, given or final, strict=True)])
 
 
 def _checked_controls(check: Checks, controls: Controls, x: jax.Array, width: int) -> Controls:

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import without_padding
-from jaxgrad._ffi.operation import Implementation, apply
 from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent
-from jaxgrad.reference.rnn import Controls, State, Zoneout, over_time
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import apply
+from jaxgrad.reference.cells import State, Zoneout
+from jaxgrad.reference.rnn import Controls, over_time
 
 
 def projected_lstm(op: Recurrent, implementation: Implementation, inputs: Inputs, controls: Controls) -> Any:

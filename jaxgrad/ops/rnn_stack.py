@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxgrad._ffi.operation import Implementation
-from jaxgrad.ops.checks import Checks
+from jaxgrad._checks import Checks
+from jaxgrad._transforms.implementation import Implementation
 from jaxgrad.ops.dropout import active_rate, dropout
 from jaxgrad.types import RNNWeights
 

@@ -65,7 +65,7 @@ def advance(position: Pair, index: jax.Array, stride: int) -> Pair:
 
 def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
     """Row-major strides, with 0 for axes of size 1 so that they broadcast."""
-    return tuple(math.prod(shape[i + 1 :]) if size > 1 else 0 for i, size in enumerate(shape))
+    return tuple(math.prod(shape[i + 1 :]) if size != 1 else 0 for i, size in enumerate(shape))
 
 
 def positions(shape: Sequence[int], strides: Sequence[int]) -> Pair:
@@ -78,7 +78,7 @@ def positions(shape: Sequence[int], strides: Sequence[int]) -> Pair:
 def keep_mask(seed: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Element n, in row-major order, takes word `n % 4` of block `n // 4`."""
     size = math.prod(shape)
-    low, high = positions((-(-size // 4),), (1,))
+    low, high = positions(((size + 3) // 4,), (1,))
     bits = jnp.stack(philox(seed[:2], (low, high, jnp.zeros_like(low), jnp.zeros_like(low))), axis=-1)
     return (bits >> 1 >= seed[2]).ravel()[:size].reshape(shape)
 

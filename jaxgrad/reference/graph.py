@@ -72,7 +72,7 @@ def graph_attention(
     negative_slope: jax.Array,
     noise: Noise | None,
 ) -> jax.Array:
-    dtype, nodes = wide(values.dtype), len(receiver_scores)
+    dtype, nodes = wide(values.dtype), receiver_scores.shape[0]
     z = on_edges(sender_scores.astype(dtype), senders) + on_edges(receiver_scores.astype(dtype), receivers)
     scores = jnp.where((z >= 0) | (z == -jnp.inf), z, negative_slope * z)
     weights = dropout(edge_softmax(scores, receivers, nodes), noise)

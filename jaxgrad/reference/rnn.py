@@ -1,4 +1,4 @@
-"""The recurrent cells, and the loop that runs one over time."""
+"""The loop that runs a recurrent cell over time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import live_steps, vary_together, wide, without_padding
+from jaxgrad.reference.cells import Cell, State, StepInputs, Zoneout
 from jaxgrad.types import RNNWeights
 
-State = tuple[jax.Array, ...]
-Zoneout = Callable[[jax.Array, jax.Array], jax.Array]
 Step = Callable[[jax.Array, State, Zoneout], tuple[State, State]]
 
 
@@ -20,35 +19,8 @@ class Controls(NamedTuple):
     zoneout_mask: jax.Array | None  # [..., T, H]
 
 
-class Spiking(NamedTuple):
-    dampening: jax.Array
-    support: jax.Array
-    trace_decay: jax.Array
-
-
-def lstm_cell(p: jax.Array, q: jax.Array, c: jax.Array) -> tuple[jax.Array, jax.Array]:
-    i, f, g, o = jnp.split(p + q, 4, axis=-1)
-    c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-    return jax.nn.sigmoid(o) * jnp.tanh(c), c
-
-
-def gru_cell(p: jax.Array, q: jax.Array, h: jax.Array) -> jax.Array:
-    (p_r, p_z, p_n), (q_r, q_z, q_n) = jnp.split(p, 3, axis=-1), jnp.split(q, 3, axis=-1)
-    r, z = jax.nn.sigmoid(p_r + q_r), jax.nn.sigmoid(p_z + q_z)
-    return z * h + (1 - z) * jnp.tanh(p_n + r * q_n)
-
-
-def spike(margin: jax.Array, spiking: Spiking) -> jax.Array:
-    """1 where the margin is positive and 0 elsewhere, with a triangle for its derivative."""
-    # `change` is a zero with the margin's derivatives. A `custom_jvp` would lose the second ones inside `scan`.
-    finite = jnp.where(jnp.isfinite(margin), margin, 0)
-    change = finite - jax.lax.stop_gradient(finite)
-    slope = spiking.dampening * jnp.maximum(0, 1 - spiking.support * jnp.abs(finite - change / 2))
-    return (margin > 0) + slope * change
-
-
 def recur(
-    cell: str,
+    cell: Cell,
     x: jax.Array,
     weights: RNNWeights,
     state: State,
@@ -66,23 +38,12 @@ def recur(
         product = jnp.matmul(v.astype(x.dtype), matrix.astype(x.dtype), preferred_element_type=matrix.dtype)
         return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
 
+    def project(h: jax.Array) -> jax.Array:
+        return h if weights.projection is None else dense(h, weights.projection)
+
     def step(p: jax.Array, state: State, zoneout: Zoneout) -> tuple[State, State]:
         q = dense(state[0], weights.recurrent_kernel, weights.recurrent_bias)
-        if cell == "lstm":
-            h, c = lstm_cell(p, q, state[1])
-            h = zoneout(state[0], h if weights.projection is None else dense(h, weights.projection))
-            return (h,), (h, c)
-        if cell == "egru":
-            _, h, trace = state
-            level = jnp.broadcast_to(threshold, h.shape)
-            c = zoneout(h, gru_cell(p, q, h))
-            events = spike(c - level, spiking)
-            y, h = events * c, c - events * level
-            trace = spiking.trace_decay * trace + (1 - spiking.trace_decay) * y
-            return (y, h, events, trace), (y, h, trace)
-        fresh = gru_cell(p, q, state[0]) if cell == "gru" else jnp.tanh(p + q) if cell == "tanh" else jax.nn.relu(p + q)
-        h = zoneout(state[0], fresh)
-        return (h,), (h,)
+        return cell.step(StepInputs(p, q, state, zoneout, project, threshold, spiking))
 
     projected = dense(without_padding(x, controls.lengths), weights.kernel, weights.bias)
     outputs, state = over_time(step, projected, state, controls, reverse=reverse)

@@ -28,7 +28,10 @@ struct DeviceLimits {
 
 namespace cuda {
 
-// A negative ordinal means the calling thread's current device.
+// While this is set, the thread's launches only load their kernels, and it puts nothing on a stream.
+inline thread_local bool only_loading = false;
+
+// A negative ordinal means the calling thread's current device. Fails if the kernels cannot run there.
 Failure device_limits(int ordinal, DeviceLimits& limits);
 
 // Waits for the stream.

@@ -134,7 +134,7 @@ XLA_FFI_DEFINE_HANDLER(kCuda, on_cuda, bind_cuda().Attrs<Options>(), {kReplayabl
 void add_handlers(Handlers& handlers) {
   handlers.push_back({"conv", "cpu", kCpu});
 #ifdef JAXGRAD_CUDA
-  handlers.push_back({"conv", "CUDA", kCuda});
+  handlers.push_back(cuda_handler<kCuda>("conv"));
 #endif
 }
 

@@ -51,7 +51,7 @@ XLA_FFI_DEFINE_HANDLER(kCuda, on_cuda, bind_cuda().Attr<Integers>("sizes").Attr<
 void add_handlers(Handlers& handlers) {
   handlers.push_back({"dropout", "cpu", kCpu});
 #ifdef JAXGRAD_CUDA
-  handlers.push_back({"dropout", "CUDA", kCuda});
+  handlers.push_back(cuda_handler<kCuda>("dropout"));
 #endif
 }
 

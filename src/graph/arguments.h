@@ -56,10 +56,11 @@ struct Operand {
 
 // The edges in order of the node that they are reduced into. Masked ones come last, past the last offset.
 struct Index {
-  const int32_t* offsets;     // [group, nodes + 1]
-  const int32_t* neighbours;  // [group, edges]: the node at the other end
-  const int32_t* ids;         // [group, edges]: the place in the caller's order
-  int64_t nodes;
+  const int32_t* offsets;      // [group, nodes + 1]
+  const int32_t* neighbours;   // [group, edges]: the node at the other end
+  const int32_t* ids;          // [group, edges]: the place in the caller's order
+  int64_t nodes, other_nodes;  // at this end, and at the neighbours'
+  uint32_t reach;              // the greatest offset that is followed: the edges, or 0 if they can have no neighbour
 };
 
 template <class T>
@@ -88,11 +89,16 @@ struct Arguments {
   Wide<T>* head_stats;  // [item, nodes, heads, kHeadStats], or null
 
   JAXGRAD_INLINE int64_t items() const { return groups * batch; }
+
+  // An edge that leads out of the graph counts as masked.
+  JAXGRAD_INLINE bool is_real(const Edge& e) const {
+    return uint32_t(e.neighbour) < uint32_t(index.other_nodes) && uint32_t(e.own) < uint32_t(index.nodes);
+  }
 };
 
 inline constexpr int kHeadStats = 4;
 
-// One group's part of an index.
+// One group's part of an index. `tree.map` can put any numbers in a Graph, so all that it gives is kept in range.
 class Segments {
  public:
   template <class T>
@@ -100,18 +106,24 @@ class Segments {
       : offsets_(a.index.offsets + group * (a.index.nodes + 1)),
         neighbours_(a.index.neighbours + group * a.edges),
         ids_(a.index.ids + group * a.edges),
+        reach_(a.index.reach),
+        last_neighbour_(a.index.other_nodes - 1),
         needs_ids_(a.reads_edges) {}
 
-  JAXGRAD_INLINE int32_t begin(int32_t node) const { return offsets_[node]; }
-  JAXGRAD_INLINE int32_t end(int32_t node) const { return offsets_[node + 1]; }
-  JAXGRAD_INLINE int32_t id(uint32_t position) const { return ids_[position]; }
+  JAXGRAD_INLINE int32_t begin(int32_t node) const { return lesser<uint32_t>(offsets_[node], end(node)); }
+  JAXGRAD_INLINE int32_t end(int32_t node) const { return lesser<uint32_t>(offsets_[node + 1], reach_); }
+  JAXGRAD_INLINE int32_t id(uint32_t position, int further = 0) const {
+    return lesser<uint32_t>((ids_ + position)[further], reach_ - 1);
+  }
 
   JAXGRAD_INLINE Edge edge(int32_t node, uint32_t position, int further = 0) const {
-    return {(neighbours_ + position)[further], node, needs_ids_ ? (ids_ + position)[further] : 0};
+    return {int32_t(lesser<uint32_t>((neighbours_ + position)[further], last_neighbour_)), node,
+            needs_ids_ ? id(position, further) : 0};
   }
 
  private:
   const int32_t *offsets_, *neighbours_, *ids_;
+  uint32_t reach_, last_neighbour_;
   bool needs_ids_;
 };
 

@@ -83,13 +83,16 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
   b.expect(o.on_edges || !std::is_integral_v<T>, "integers are not aggregated");
   if (b.failed()) return a;
 
-  const int64_t nodes = o.by_sender ? o.senders : o.receivers;
+  const int64_t nodes = o.by_sender ? o.senders : o.receivers, others = o.by_sender ? o.receivers : o.senders;
   a.neighbours = b.operand<int32_t>("senders", {a.groups, a.edges});
   a.owners = b.operand<int32_t>("receivers", {a.groups, a.edges});
   if (o.by_sender) std::swap(a.neighbours, a.owners);
   a.index = {b.operand<int32_t>("offsets", {a.groups, nodes + 1}, o.on_edges),
              b.operand<int32_t>("neighbours", {a.groups, a.edges}, o.on_edges),
-             b.operand<int32_t>("ids", {a.groups, a.edges}, o.on_edges), nodes};
+             b.operand<int32_t>("ids", {a.groups, a.edges}, o.on_edges),
+             nodes,
+             others,
+             uint32_t(others > 0 ? a.edges : 0)};
   a.a = read_operand<T>(b, o, a, 0, "a", a.kind == Kind::kAttention);
   a.b = read_operand<T>(b, o, a, 1, "b", attends);
   a.g = read_operand<T>(b, o, a, 2, "g", backward);
@@ -152,20 +155,16 @@ struct Report {
 
 template <class Fetch, class Clear>
 ffi::Error check_indices(Buffers b, Fetch fetch, Clear clear) {
-  const int64_t groups = b.extent(0, 0);
-  const uint32_t* data = b.operand<uint32_t>("report", {groups, sizeof(Report) / 4});
-  int32_t* zeros = b.result<int32_t>("zero", {groups});
+  const uint32_t* data = b.operand<uint32_t>("report", {sizeof(Report) / 4});
+  int32_t* zero = b.result<int32_t>("zero", {});
   return b.finish([&]() -> Failure {
-    std::vector<Report> reports(groups);
-    if (groups == 0) return nullptr;
-    if (const Failure failure = fetch(reports.data(), data, groups * sizeof(Report))) return failure;
-    for (const Report& r : reports) {
-      const uint64_t bits = r.value.value();
-      b.expect(r.culprit == 0, std::string(r.culprit == 1 ? "senders[" : "receivers[") + std::to_string(r.edge) +
-                                   "] needs an index in [0, " + std::to_string(r.nodes) + "), got " +
-                                   (r.is_negative ? std::to_string(int64_t(bits)) : std::to_string(bits)));
-    }
-    return clear(zeros, groups * sizeof(int32_t));
+    Report r;
+    if (const Failure failure = fetch(&r, data, sizeof(Report))) return failure;
+    const uint64_t bits = r.value.value();
+    b.expect(r.culprit == 0, std::string(r.culprit == 1 ? "senders[" : "receivers[") + std::to_string(r.edge) +
+                                 "] needs an index in [0, " + std::to_string(r.nodes) + "), got " +
+                                 (r.is_negative ? std::to_string(int64_t(bits)) : std::to_string(bits)));
+    return clear(zero, sizeof(int32_t));
   });
 }
 
@@ -215,7 +214,7 @@ void add_handlers(Handlers& handlers) {
   handlers.push_back({"graph", "cpu", kCpu});
   handlers.push_back({"graph_check", "cpu", kCheckOnCpu});
 #ifdef JAXGRAD_CUDA
-  handlers.push_back({"graph", "CUDA", kCuda});
+  handlers.push_back(cuda_handler<kCuda>("graph"));
   handlers.push_back({"graph_check", "CUDA", kCheckOnCuda});
 #endif
 }

@@ -136,10 +136,10 @@ void add_handlers(Handlers& handlers) {
   handlers.push_back({"rnn_forward", "cpu", kCpuForward});
   handlers.push_back({"rnn_backward", "cpu", kCpuBackward});
 #ifdef JAXGRAD_CUDA
-  handlers.push_back({"rnn_forward", "CUDA", kCudaForward});
-  handlers.push_back({"rnn_backward", "CUDA", kCudaBackward});
-  handlers.push_back({"rnn_forward_pass", "CUDA", kCudaForwardPass});
-  handlers.push_back({"rnn_backward_pass", "CUDA", kCudaBackwardPass});
+  handlers.push_back(cuda_handler<kCudaForward>("rnn_forward"));
+  handlers.push_back(cuda_handler<kCudaBackward>("rnn_backward"));
+  handlers.push_back(cuda_handler<kCudaForwardPass>("rnn_forward_pass"));
+  handlers.push_back(cuda_handler<kCudaBackwardPass>("rnn_backward_pass"));
 #endif
 }
 

@@ -55,6 +55,20 @@ struct CellDefaults {
   static JAXGRAD_INLINE void linearise(Step&) {}
 };
 
+// A value without bounds is saved at M::kSavedScale of its size, so that float16 holds it up to 2²⁴. Beyond that it
+// saturates, since infinity would meet a zero slope as NaN.
+template <class M, class V>
+JAXGRAD_INLINE V shrink(V x) {
+  return M::kSavedScale == 1 ? x : M::saturate(x * M::kSavedScale);
+}
+
+template <class M, class V>
+JAXGRAD_INLINE V restore(V saved) {
+  return M::kSavedScale == 1 ? saved : saved * (1 / M::kSavedScale);
+}
+
+inline constexpr float kHalfSavedScale = 0x1p-8f;
+
 template <class M, class V>
 JAXGRAD_INLINE V apply_zoneout(V mask, V old, V fresh) {
   return M::where(mask == 1, fresh, old + mask * (fresh - old));
@@ -75,7 +89,7 @@ struct Lstm : CellDefaults {
   static JAXGRAD_INLINE void forward(ForwardStep<Lstm, V>& s) {
     const auto gate = [&](int g) { return s.input[g] + s.recurrent[g]; };
     const V i = M::sigmoid(gate(0)), f = M::sigmoid(gate(1)), g = M::tanh(gate(2)), o = M::sigmoid(gate(3));
-    s.saved[0] = i, s.saved[1] = f, s.saved[2] = g, s.saved[3] = o, s.saved[4] = M::finite(s.state[1]);
+    s.saved[0] = i, s.saved[1] = f, s.saved[2] = g, s.saved[3] = o, s.saved[4] = shrink<M>(s.state[1]);
     s.state[1] = f * s.state[1] + i * g;
     s.outputs[0] = s.state[0] = apply_zoneout<M>(s.zoneout, s.state[0], o * M::tanh(s.state[1]));
   }
@@ -83,7 +97,7 @@ struct Lstm : CellDefaults {
   // The slopes of c in the first three gates, and of h in the last and in c.
   template <class M, class V>
   static JAXGRAD_INLINE void linearise(BackwardStep<Lstm, V>& s) {
-    const V i = s.saved[0], f = s.saved[1], g = s.saved[2], o = s.saved[3], old_c = s.saved[4];
+    const V i = s.saved[0], f = s.saved[1], g = s.saved[2], o = s.saved[3], old_c = restore<M>(s.saved[4]);
     const V squashed = M::tanh(f * old_c + i * g), open = s.zoneout * o;
     s.slopes[0] = g * i * (1 - i);
     s.slopes[1] = old_c * f * (1 - f);
@@ -138,14 +152,15 @@ struct Gru : CellDefaults {
     const V z = M::sigmoid(s.input[1] + s.recurrent[1]);
     const V gated = s.recurrent[2] + s.parameters[3];
     const V n = M::tanh(s.input[2] + r * gated);
-    s.saved[0] = r, s.saved[1] = z, s.saved[2] = n, s.saved[3] = M::finite(gated);
+    s.saved[0] = r, s.saved[1] = z, s.saved[2] = n, s.saved[3] = shrink<M>(gated);
     return apply_zoneout<M>(s.zoneout, old, z * old + (1 - z) * n);
   }
 
   // The update's slopes in the three gates, in n's recurrent part, and in `old`.
-  template <class Step, class V>
+  template <class M, class Step, class V>
   static JAXGRAD_INLINE void linearise_update(Step& s, V old) {
-    const V r = s.saved[0], z = s.saved[1], n = s.saved[2], gated = s.saved[3], renewed = s.zoneout * (1 - z);
+    const V r = s.saved[0], z = s.saved[1], n = s.saved[2], gated = restore<M>(s.saved[3]),
+            renewed = s.zoneout * (1 - z);
     s.slopes[2] = renewed * (1 - n * n);
     s.slopes[3] = s.slopes[2] * r;
     s.slopes[0] = s.slopes[3] * (gated * (1 - r));
@@ -169,7 +184,7 @@ struct Gru : CellDefaults {
 
   template <class M, class V>
   static JAXGRAD_INLINE void linearise(BackwardStep<Gru, V>& s) {
-    linearise_update(s, s.previous);
+    linearise_update<M>(s, s.previous);
   }
 
   template <class M, class V>
@@ -194,7 +209,7 @@ struct Egru : CellDefaults {
     const auto fired = c > threshold;
     const V events = M::where(fired, V{} + 1, V{});
     // The sign bit is the event. It survives rounding to any type, even to zero.
-    s.saved[kOldH] = s.state[1], s.saved[kShortfall] = threshold - c;
+    s.saved[kOldH] = shrink<M>(s.state[1]), s.saved[kShortfall] = shrink<M>(threshold - c);
     s.outputs[0] = s.state[0] = events * c;
     s.outputs[1] = s.state[1] = M::where(fired, c - threshold, c);
     s.outputs[2] = events;
@@ -203,7 +218,7 @@ struct Egru : CellDefaults {
 
   template <class M, class V>
   static JAXGRAD_INLINE V surrogate(const BackwardStep<Egru, V>& s) {
-    const V height = 1 - s.parameters[kSupport] * M::abs(s.saved[kShortfall]);
+    const V height = 1 - s.parameters[kSupport] * M::abs(restore<M>(s.saved[kShortfall]));
     return s.parameters[kDampening] * M::where(0 > height, V{}, height);
   }
 
@@ -215,13 +230,13 @@ struct Egru : CellDefaults {
 
   template <class M, class V>
   static JAXGRAD_INLINE void linearise(BackwardStep<Egru, V>& s) {
-    Gru::linearise_update(s, s.saved[kOldH]);
+    Gru::linearise_update<M>(s, restore<M>(s.saved[kOldH]));
   }
 
   template <class M, class V>
   static JAXGRAD_INLINE void backward(BackwardStep<Egru, V>& s) {
     const V threshold = s.parameters[kThreshold], decay = s.parameters[kDecay];
-    const V c = threshold - s.saved[kShortfall];
+    const V c = threshold - restore<M>(s.saved[kShortfall]);
     const V events = M::where(M::sign_bit(s.saved[kShortfall]), V{} + 1, V{});
     const V d_trace = s.d_state[2] + s.d_outputs[3], d_h = s.d_state[1] + s.d_outputs[1];
     const V d_y = s.d_state[0] + s.d_outputs[0] + (1 - decay) * d_trace;

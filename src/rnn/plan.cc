@@ -115,7 +115,7 @@ std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device)
   for (int units = chunk; units <= std::min(kMostUnits, problem.hidden); units += chunk) {
     const int blocks = ceil_div(problem.hidden, units);
     if (blocks > device.processors) continue;
-    if (blocks <= kLargestCluster) {
+    if (blocks > 1 && blocks <= kLargestCluster) {  // a lone block may not send()
       const int split = problem.backward ? blocks : 1;
       Plan p{.schedule = Schedule::kCluster, .blocks = blocks, .units = units, .split = split, .cluster = blocks};
       // Narrow slices make more teams, which each exchange less. 3, 5 and 7 would send half sectors, and be slower.

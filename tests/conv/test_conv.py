@@ -176,14 +176,26 @@ def test_padding_is_never_read(kind, dtype, renormalize, taps):
     assert not any(np.asarray(a)[dead].any() for a in (y, *gradients) if a.ndim > 2)
 
 
-@pytest.mark.parametrize(("dtype", "heads"), [("float32", 2), ("float32", 4), ("bfloat16", 2), ("float32", 32)])
-def test_nan_stays_inside_its_window(dtype, heads):
-    x, weights = arguments("dynamic", (), 150, heads, 32 // heads, 3, dtype)
+@pytest.mark.parametrize(
+    ("schedule", "dtype", "heads", "taps"),
+    [
+        ("sliding", "float32", 2, 3),
+        ("sliding", "float32", 4, 3),
+        ("sliding", "bfloat16", 2, 3),
+        ("narrow", "float32", 32, 3),
+        ("banded", "bfloat16", 2, 9),
+        ("tiled", "float32", 2, 9),
+        ("direct", "float32", 2, 65),
+    ],
+)
+def test_nan_stays_inside_its_window(schedule, dtype, heads, taps):
+    x, weights = arguments("dynamic", (), 150, heads, 32 // heads, taps, dtype)
+    assert native.conv_schedule(True, x.itemsize, heads, 32 // heads, taps).name == schedule
     d_y = x.copy()
     x[20, 3], d_y[130, 20] = np.nan, np.nan
     y, (d_x, _) = assert_matches_reference(jg.dynamic_conv, (x, weights), dtype, d_y)
-    assert np.argwhere(jnp.isnan(y)).tolist() == [[20, 3], [21, 3], [22, 3]]
-    assert np.argwhere(jnp.isnan(d_x)).tolist() == [[128, 20], [129, 20], [130, 20]]
+    assert np.argwhere(jnp.isnan(y)).tolist() == [[20 + k, 3] for k in range(taps)]
+    assert np.argwhere(jnp.isnan(d_x)).tolist() == [[131 - taps + k, 20] for k in range(taps)]
 
 
 @pytest.mark.parametrize(("depth", "taps"), [(1, 9), (3, 9), (5, 9), (19, 9), (12, 3)])

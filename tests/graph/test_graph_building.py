@@ -1,3 +1,7 @@
+import dataclasses
+import functools
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,3 +82,81 @@ def test_errors():
     too_many = jax.ShapeDtypeStruct((2**31,), "int32")
     with pytest.raises(ValueError, match="senders needs shape"):
         jax.eval_shape(lambda ends: jg.Graph.from_edges(ends, ends, 1), too_many)
+
+
+GRAPH = ([0, 1, 2, 3, 3, 6, 5, 4], [1, 2, 3, 0, 1, 1, 6, 6], 7)
+ROWS = np.arange(28, dtype=np.float32).reshape(7, 4)
+
+
+def test_a_graph_cannot_be_changed():
+    graph = jg.Graph.from_edges(*GRAPH)
+    with pytest.raises(TypeError):
+        dataclasses.replace(graph, senders=graph.receivers)
+    with pytest.raises(AttributeError, match="senders cannot be set"):
+        graph.senders = graph.receivers
+    assert_identical(pickle.loads(pickle.dumps(graph)), graph)
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:4], lambda x: jnp.tile(x, 2), lambda x: x.astype("float32")])
+def test_a_graph_that_was_cut_is_refused(change):
+    graph = jax.tree.map(change, jg.Graph.from_edges(*GRAPH))
+    uses = [jg.Graph.with_self_loops, lambda g: jg.send_u_recv(g, ROWS), lambda g: jg.partition_graph(g, 2)]
+    for use in uses:
+        with pytest.raises(ValueError, match=r"graph needs its arrays whole.* in place of int32\[8\]"):
+            use(graph)
+
+
+@pytest.mark.cpu
+def test_a_graph_that_shard_map_cut_is_refused():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    f = jax.shard_map(lambda g: jg.send_u_recv(g, ROWS), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    with pytest.raises(ValueError, match="send_u_recv: graph needs its arrays whole"):
+        f(jg.Graph.from_edges(*GRAPH))
+
+
+def test_a_stack_of_graphs_has_no_self_loops_outside_vmap():
+    graphs = jax.tree.map(lambda x: jnp.stack([x, x]), jg.Graph.from_edges(*GRAPH))
+    with pytest.raises(ValueError, match=r"with_self_loops: graph needs to be one graph \(use vmap"):
+        graphs.with_self_loops()
+    assert jax.vmap(jg.Graph.with_self_loops)(graphs).senders.shape == (2, 15)
+
+
+@pytest.mark.parametrize(("senders", "edges"), [(50, 3000), (0, 200)])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_numbers_in_a_graph_make_a_kernel_read_out_of_bounds(seed, senders, edges):
+    rng = np.random.default_rng(seed)
+    graph = jg.Graph.from_edges(*np.zeros((2, edges), int), (senders, 9), mask=np.full(edges, senders > 0))
+
+    def scramble(x):
+        wild = rng.integers(-(2**31), 2**31, x.shape)
+        return np.where(rng.random(x.shape) < seed / 2, rng.integers(-5, edges + 5, x.shape), wild).astype(np.int32)
+
+    def total(x, e, graph):
+        ones, options = jnp.ones((9, 4)), {"implementation": "kernel"}
+        sums = jg.send_ue_recv(graph, x, e, **options), jg.send_uv(graph, x, ones, **options)
+        return sum(y.sum() for y in sums)
+
+    x, e = np.ones((senders, 4), np.float32), np.ones((edges, 4), np.float32)
+    for y in jax.tree.leaves(jax.jit(jax.value_and_grad(total, (0, 1)))(x, e, jax.tree.map(scramble, graph))):
+        assert not np.isnan(y).any()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("way", ["shard_map", "unchecked shard_map", "vmap"])
+def test_a_bad_index_on_one_shard_is_raised_by_all(way):
+    mesh, senders = jax.sharding.Mesh(jax.devices(), ("x",)), np.zeros((4, 3), np.int32)
+
+    def on_shard(senders):
+        return jax.lax.psum(degrees(senders[0], senders[0] % 3), "x")
+
+    if way == "vmap":
+        f = jax.jit(lambda senders: jax.vmap(degrees)(senders, senders % 3).sum(0))
+    else:
+        f = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P(), check_vma=way[0] == "s"))
+    place = functools.partial(jax.device_put, device=jax.NamedSharding(mesh, jax.P("x")))
+    assert f(place(senders)).tolist() == [12, 0, 0]
+    senders[2, 1] = 17
+    with pytest.raises(
+        (jax.errors.JaxRuntimeError, ValueError), match=r"senders\[1\] needs an index in \[0, 4\), got 17"
+    ):
+        f(place(senders)).block_until_ready()

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from frameworks import both_frameworks, with_parameters
+from frameworks import Equinox, both_frameworks, with_parameters
 from helpers import GOLDEN, assert_close
+from jax.experimental.sparse import BCOO
 
 import jaxgrad as jg
 
@@ -36,3 +37,47 @@ def test_matches_pytorch_geometric(framework, case):
         return y, pullback(jax.numpy.cos(y))[0]
 
     assert_close(run(graph, golden["x"]), (golden[f"{case}.out"], golden[f"{case}.grad"]))
+
+
+ONES = {"kernel_init": jax.nn.initializers.ones}
+CHAIN, X = ([0, 1], [1, 2], 3), np.array([[1], [10], [100]], np.float32)
+
+
+@both_frameworks
+@pytest.mark.parametrize(("loops", "want"), [(True, [1, 11, 110]), (None, [0, 1, 10]), (False, [0, 1, 10])])
+def test_self_loops_without_normalising(framework, loops, want):
+    layer = framework.make("GCNConv", 1, 1, add_self_loops=loops, normalize=False, **ONES)
+    assert layer(jg.Graph.from_edges(*CHAIN), X).ravel().tolist() == want
+
+
+@both_frameworks
+@pytest.mark.parametrize("name", ["GATConv", "GCNConv"])
+def test_a_pair_of_inputs_needs_a_word_on_self_loops(framework, name):
+    graph = jg.Graph.from_edges(*CHAIN)
+    with pytest.raises(ValueError, match=f"{name}: add_self_loops needs to be True or False when x is a pair"):
+        framework.make(name, 1, 1)(graph, (X, X))
+    for loops in (True, False):
+        layer = framework.make(name, 1, 1, add_self_loops=loops)
+        assert_close(layer(graph, (X, X)), layer(graph, X))
+
+
+def test_sparse_features_are_named():
+    graph, sparse = jg.Graph.from_edges(*CHAIN), BCOO.fromdense(X)
+    for f in (Equinox.make("GCNConv", 1, 1), jg.send_u_recv):
+        with pytest.raises(TypeError, match="x needs a dense array, got a sparse BCOO"):
+            f(graph, sparse)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("array", [np.array, jax.numpy.array])
+def test_a_graph_built_under_a_mesh(kind, array):
+    layer = Equinox.make("GCNConv", 1, 1)
+    want = layer(jg.Graph.from_edges(*CHAIN), X)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(kind,))):
+        graph = jg.Graph.from_edges(array(CHAIN[0]), array(CHAIN[1]), 3)
+        f = jax.shard_map(lambda x: layer(graph, x), in_specs=jax.P("x"), out_specs=jax.P("x"))
+        for run in (f, jax.jit(f)):
+            assert_close(run(jax.device_put(np.tile(X, (4, 1)), jax.P("x"))), np.tile(want, (4, 1)))
+        assert_close(layer(graph, X), want)
+    assert_close(layer(graph, jax.device_put(X, jax.devices()[1]) if array is np.array else X), want)

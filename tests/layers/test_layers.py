@@ -1,6 +1,7 @@
 """What all ten layers share: checkpoint names, mixed precision, modes and the frameworks' own conventions."""
 
 import io
+import pickle
 
 import equinox as eqx
 import jax
@@ -64,7 +65,8 @@ def call(layer, x, **options):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_both_frameworks_store_and_compute_the_same(name):
-    flax, equinox = make(Flax, name, dtype="bfloat16"), make(Equinox, name, dtype="bfloat16")
+    narrow = {} if name == "Dropout" else {"dtype": "bfloat16"}
+    flax, equinox = make(Flax, name, **narrow), make(Equinox, name, **narrow)
     named = by_name(like(np.random.default_rng(0), Flax.split(flax)[0]))
     assert {key: x.shape for key, x in named.items()} == LAYERS[name][2]
     assert all(x.dtype == jnp.float32 for x in named.values())
@@ -112,12 +114,69 @@ def test_training_without_a_key_raises():
         ("GRU", (4, 3), {"zoneout_rate": 1.5}, r"zoneout_rate needs a value in \[0, 1\]"),
         ("RNN", (4, 3), {"activation": "gelu"}, "activation needs one of"),
         ("DynamicConv", (4, 3, 3), {}, "num_heads needs to divide"),
+        ("EGRU", (4, 3), {"trace_decay": 5}, r"trace_decay needs a value in \[0, 1\]"),
+        ("SAGEConv", (4, 3), {"reduce": "median"}, "reduce needs one of"),
         ("SAGEConv", (4, 3), {"implementation": "fast"}, "implementation needs one of"),
     ],
 )
 def test_errors(framework, name, sizes, options, message):
     with pytest.raises(ValueError, match=f"{name}: {message}"):
         framework.make(name, *sizes, **options)
+
+
+def test_errors_of_type():
+    with pytest.raises(TypeError, match=r"GRU: rngs needs an nnx.Rngs, got a PRNG key"):
+        Flax.layers.GRU(4, 3, rngs=jax.random.key(0))
+    with pytest.raises(TypeError, match=r"Dropout: rngs needs an nnx.Rngs, got a PRNG key"):
+        Flax.layers.Dropout(0.5, rngs=jax.random.PRNGKey(0))
+    with pytest.raises(TypeError, match="Dropout: dtype needs to be left out"):
+        Equinox.make("Dropout", dtype="bfloat16")
+    with pytest.raises(TypeError, match="GRU: dtype needs float32"):
+        Equinox.make("GRU", 4, 3, dtype="int32")
+    with pytest.raises(TypeError, match=r"dropout: rate needs a number \(the key comes after it\), got a PRNG key"):
+        jg.dropout(X, jax.random.key(0), 0.5)
+
+
+def test_setting_an_option_works_or_raises():
+    def calls_kernel(layer):
+        return "@jaxgrad_" in jax.jit(lambda layer: call(layer, X, deterministic=True)).lower(layer).as_text()
+
+    layer = make(Flax, "GRU")
+    assert calls_kernel(layer)
+    layer.implementation = "reference"
+    assert layer.implementation == "reference"
+    assert not calls_kernel(layer)
+    layer.set_attributes(dropout_rate=0.0)
+    assert_identical(call(layer, X), call(layer, X, deterministic=True))
+    for name, value in {"hidden_features": 7, "use_bias": False, "param_dtype": "float16", "bias_init": None}.items():
+        with pytest.raises(AttributeError, match=f"GRU: {name} made the parameters"):
+            setattr(layer, name, value)
+    with pytest.raises(ValueError, match="implementation needs one of"):
+        layer.implementation = "fast"
+    with pytest.raises(AttributeError):
+        make(Equinox, "GRU").implementation = "reference"
+
+
+@both_frameworks
+@pytest.mark.parametrize("name", LAYERS)
+def test_pickled_and_under_strict_promotion(framework, name):
+    layer = framework.for_inference(make(framework, name, **({} if name == "Dropout" else {"dtype": "bfloat16"})))
+    want = call(layer, X)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_identical(call(pickle.loads(pickle.dumps(layer)), X), want)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "Dropout"])
+def test_an_equinox_layer_without_dropout_is_a_plain_argument(name):
+    layer = Equinox.make(name, *LAYERS[name][0])
+    want = call(layer, X)
+    assert_close(jax.jit(call)(layer, X), want)
+    assert_close(jax.lax.scan(lambda layer, x: (layer, call(layer, x)), layer, X[None])[1][0], want)
+
+
+def test_a_traced_mode_is_named():
+    with pytest.raises(TypeError, match=r"inference needs to be known while tracing: use eqx\.filter_jit"):
+        jax.jit(call)(make(Equinox, "GRU"), X)
 
 
 def save_and_load_flax(model, fresh):

@@ -84,3 +84,49 @@ def test_decoding_gives_what_one_call_gives(name):
     y, state = layer.decode(prompt, layer.init_state((2,)), lengths=lengths)
     assert_close(y, np.where(np.isnan(prompt), 0, layer(x)[:, :7]))
     assert_close(layer.decode(x[[0, 1], lengths][:, None], state)[0][:, 0], layer(x)[[0, 1], lengths])
+
+
+@both_frameworks
+def test_from_weights_keeps_float64(framework, x64):
+    x, weights, _ = rnn_arguments("gru", (), 4, 3, "float64")
+    weights = jax.tree.map(lambda w: w + 1e-9, weights._replace(recurrent_bias=None))
+    assert_close(framework.layers.GRU.from_weights(weights)(x)[0], jg.gru(x, weights)[0], 1e-13)
+
+
+def test_errors_of_decoding():
+    x, layer = np.ones((3, 1, 4), np.float32), Equinox.make("LightweightConv", 4, 3)
+    with pytest.raises(TypeError, match="state needs a ConvState, from init_state"):
+        layer.decode(x, None)
+    with pytest.raises(ValueError, match=r"decoding cache needs shape \(x's batch.*\(3, 2, 4\).*got \(2, 2, 4\)"):
+        layer.decode(x, layer.init_state((2,)))
+    layer = Flax.make("LightweightConv", 4, 3)
+    for batch, message in ((2, "decoding cache needs shape"), (1, "x needs the batch of init_cache")):
+        layer.init_cache((batch, 1, 4))
+        with pytest.raises(ValueError, match=message):
+            layer(x, decode=True)
+
+
+def stream(layer, x, state):
+    """One step at a time."""
+
+    def step(state, x):
+        y, state = getattr(layer, "decode", layer)(x[:, None], state)
+        return state, y[:, 0]
+
+    return jax.lax.scan(step, state, x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("name", "sizes"), [("LSTM", (4, 3)), ("DynamicConv", (4, 3, 2)), ("LightweightConv", (4, 3))])
+def test_states_on_a_mesh(name, sizes):
+    layer, x = Equinox.make(name, *sizes), normal(np.random.default_rng(0), 8, 5, 4)
+    want = stream(layer, x, layer.init_state((8,)))
+
+    def run(x):
+        return stream(layer, x, layer.init_state(like=x))
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(x, jax.P("x"))
+        assert_close(jax.jit(run)(x), want)
+        assert_close(jax.jit(jax.shard_map(run, in_specs=jax.P("x"), out_specs=jax.P("x")))(x), want)
+        assert_close(getattr(layer, "decode", layer)(x, layer.init_state((8,)))[0], want)

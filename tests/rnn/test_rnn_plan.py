@@ -60,6 +60,7 @@ def test_plans_cover_the_problem_and_fit_the_device(device, wanted):
         found += 1
         assert plan.schedule == wanted
         assert plan.blocks * plan.units >= hidden
+        assert plan.cluster != 1
         assert plan.teams_a_layer * plan.slices * plan.width >= batch
         assert not (plan.helpers and wanted == Schedule.cluster and plan.slices % 2)
         assert plan.shared_bytes <= device.shared_bytes

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from helpers import RNN_OPS, assert_matches_reference, rnn_arguments
 
+from jaxgrad._ffi.devices import gpu_limits
 from jaxgrad._ffi.rnn import force_schedule
-from jaxgrad._ffi.rnn_sweeps import device_limits
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +20,7 @@ STEPS = 37  # over twice round the grid's ring
 
 
 def check(cell, schedule, kind, batch, hidden, steps, **options):
-    if schedule == "cluster" and not any(device_limits().clusters):
+    if schedule == "cluster" and not any(gpu_limits()[0].clusters):
         pytest.skip("this GPU has no clusters")
     dtype = "float32" if kind == "tf32" else kind
     x, weights, *rest = rnn_arguments(cell, (batch,), steps, hidden, dtype)
@@ -53,7 +53,7 @@ def test_odd_sizes(schedule, kind, cell):
 @pytest.mark.parametrize(("cell", "kind"), [("lstm", "bfloat16"), ("gru", "tf32"), ("lstm", "tf32")])
 @pytest.mark.parametrize(("batch", "hidden"), BENCHMARK_SIZES)
 def test_benchmark_sizes(batch, hidden, cell, kind, schedule):
-    if schedule == "grid" and (hidden > 512 or not any(device_limits().clusters)):
+    if schedule == "grid" and (hidden > 512 or not any(gpu_limits()[0].clusters)):
         pytest.skip("the default covers it")
     check(cell, schedule, kind, batch, hidden, STEPS)
 

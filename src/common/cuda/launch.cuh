@@ -11,7 +11,10 @@ namespace jaxgrad::cuda {
 inline Failure failure_of(cudaError_t status) {
   if (status == cudaSuccess) return nullptr;
   cudaGetLastError();  // or the next call would report it again
-  if (status == cudaErrorInsufficientDriver) return "the kernels use CUDA 13, which needs NVIDIA driver 580 or later";
+  if (status == cudaErrorInsufficientDriver) {
+    return CUDART_VERSION >= 13000 ? "the kernels use CUDA 13, which needs NVIDIA driver 580 or later"
+                                   : "the kernels use CUDA 12, which needs NVIDIA driver 525 or later";
+  }
   return cudaGetErrorString(status);
 }
 
@@ -28,37 +31,13 @@ struct Grid {
   bool cooperative = false;  // all blocks are resident at once
 };
 
-// The runtime's description of a launch.
-class LaunchConfig {
- public:
-  LaunchConfig(const Grid& grid, Stream stream)
-      : config_{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream, attributes_, 0} {
-    if (grid.cluster > 0) add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
-    if (grid.cooperative) add(cudaLaunchAttributeCooperative).cooperative = 1;
-  }
-  LaunchConfig(const LaunchConfig&) = delete;
+Failure launch(const void* kernel, const Grid& grid, Stream stream, const void* const* arguments);
 
-  const cudaLaunchConfig_t* get() const { return &config_; }
-
- private:
-  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
-    attributes_[config_.numAttrs].id = id;
-    return attributes_[config_.numAttrs++].val;
-  }
-
-  cudaLaunchAttribute attributes_[2]{};
-  cudaLaunchConfig_t config_;
-};
-
-// Lifts the kernel's default limits where the grid exceeds them.
-Failure allow(const void* kernel, const Grid& grid);
-
-template <class... Parameters, class... Arguments>
-Failure launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream, const Arguments&... arguments) {
-  if (grid.blocks == 0) return nullptr;
-  if (grid.blocks > INT32_MAX) return "the arrays need more blocks than one launch can have";
-  JAXGRAD_TRY(allow(reinterpret_cast<const void*>(kernel), grid));
-  return failure_of(cudaLaunchKernelEx(LaunchConfig(grid, stream).get(), kernel, arguments...));
+template <class... Parameters>
+Failure launch(void (*kernel)(Parameters...), const Grid& grid, Stream stream,
+               const std::type_identity_t<Parameters>&... arguments) {
+  const void* const addresses[] = {&arguments...};
+  return launch(reinterpret_cast<const void*>(kernel), grid, stream, addresses);
 }
 
 // The exponent of the least power of two that is at least `count`, but at most `most`.

@@ -172,6 +172,15 @@ JAXGRAD_PTX void store_relaxed(void* to, Words<2> x) {
 
 JAXGRAD_PTX void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// PTX has a fence that only acquires from sm_90 on.
+JAXGRAD_PTX void acquire_device() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  fence_device();
+#endif
+}
+
 JAXGRAD_PTX uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -188,6 +197,7 @@ JAXGRAD_PTX uint32_t in_peer(uint32_t address, uint32_t peer) {
 }
 
 // Stores 16 bytes in a peer's shared memory, and counts them on its barrier. Both addresses come from in_peer.
+// PTX leaves it undefined in a cluster of one block.
 JAXGRAD_PTX void send(uint32_t to, const Words<4>& x, uint32_t barrier) {
   JAXGRAD_CLUSTER_ASM(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::"r"(to),
@@ -204,9 +214,10 @@ JAXGRAD_PTX void expect_bytes(uint32_t barrier, uint32_t bytes) {
 
 JAXGRAD_PTX bool phase_ended(uint32_t barrier, uint32_t parity) {
   uint32_t ended = 0;
-  JAXGRAD_CLUSTER_ASM("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
-                          ended) : "r"(barrier),
-                      "r"(parity) : "memory");
+  JAXGRAD_CLUSTER_ASM(
+      "{.reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
+          ended) : "r"(barrier),
+      "r"(parity) : "memory");
   return ended;
 }
 
@@ -223,6 +234,14 @@ JAXGRAD_PTX void wait_until(Ready ready) {
     }
   }
   __trap();
+}
+
+// Waits for what peers send(). Their stores release at the cluster's scope, so this acquires at it. The fence covers
+// shared memory alone, where an acquiring try_wait would also empty L1.
+JAXGRAD_PTX void wait_for_phase(uint32_t barrier, uint32_t parity) {
+  wait_until([&] { return phase_ended(barrier, parity); });
+  JAXGRAD_CLUSTER_ASM("fence.acquire.sync_restrict::shared::cluster.cluster;" :: : "memory");
+  __syncwarp();
 }
 
 }  // namespace jaxgrad::cuda

@@ -103,7 +103,7 @@ template <class Reducer, int kVectors, class T>
       [&](int v) { reducers[v] = Reducer(a, item, firsts[v] = cover.first(lesser(vector + v, cover.vectors() - 1))); });
 
   const Segments segments(a, item / a.batch);
-  const int64_t last_edge = segments.end(a.index.nodes - 1) - 1;
+  const int64_t last_edge = a.edges - 1;
   const int last = firsts[kVectors - 1] + Reducer::Lanes::kCount - 1;
   const Warmer<T> warmers[] = {
       {a.a, item, firsts[0], last}, {a.g, item, firsts[0], last}, {a.p, item, firsts[0], last}};
@@ -150,7 +150,7 @@ void map_block(const Arguments<T>& a, const Cover& summed, int64_t item, int64_t
     const auto is_new = lane >= T(summed.overlap(v));
     for (int i = 0; i < count; ++i) {
       const Edge e{a.neighbours[graph + i], a.owners[graph + i], int32_t(begin + i)};
-      if (e.own >= 0) sums[i] += L::where(is_new, term.value(term.fetch(e)), V{});
+      if (a.is_real(e)) sums[i] += L::where(is_new, term.value(term.fetch(e)), V{});
     }
   }
   for (int i = 0; i < count; ++i) {

@@ -67,6 +67,7 @@ __device__ void run_block(const Arguments<T>& a, const Teams& teams, const Hubs&
   int32_t node = -1;
   if (vector < teams.vectors && team < (on_cuts ? teams.cuts : a.index.nodes)) {
     node = on_cuts ? a.owners[group * a.edges + segments.id(team << hubs.chunk_bits)] : team;
+    if (node >= a.index.nodes) node = -1;
   }
   const uint32_t begin = node < 0 ? 0 : segments.begin(node), end = node < 0 ? 0 : segments.end(node),
                  chunk = 1 << hubs.chunk_bits;
@@ -145,7 +146,7 @@ template <class Reducer, class T>
 Teams form_teams(const Arguments<T>& a, int chunk, Phase phase) {
   constexpr int kAtOnce = kEdgesAtOnce<Reducer>, kVectorBytes = Reducer::Lanes::kCount * sizeof(T);
   Teams teams{.vectors = a.features.count / Reducer::Lanes::kCount,
-              .cuts = a.edges > chunk ? ceil_div(a.edges, chunk) : 0};
+              .cuts = a.index.reach > chunk ? ceil_div(a.edges, chunk) : 0};
   const int64_t count = phase == kCuts ? teams.cuts : a.index.nodes,
                 edges_a_team = phase == kCuts ? chunk : a.edges / a.index.nodes;
   const auto for_cache = lane_bits_for_cache(a, teams.vectors, kVectorBytes);

@@ -23,8 +23,9 @@ __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<
   const int64_t first = block * kEdgesAThread, graph = quotient_if_any(item, a.batch) * a.edges;
 
   const auto edges = generate<kEdgesAThread>([&](int i) {
-    return first + i < a.edges ? Edge{a.neighbours[graph + first + i], a.owners[graph + first + i], int32_t(first + i)}
-                               : Edge{-1};
+    if (first + i >= a.edges) return Edge{-1};
+    const Edge e{a.neighbours[graph + first + i], a.owners[graph + first + i], int32_t(first + i)};
+    return Edge{a.is_real(e) ? e.neighbour : -1, e.own, e.id};
   });
   Pack<typename L::V, kEdgesAThread> sums = {};
   const int step = sums_lanes ? L::kCount : 1;

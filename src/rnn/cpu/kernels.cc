@@ -17,7 +17,9 @@ struct Lanes : Simd<Storage> {
   static JAXGRAD_INLINE X now(X x) {
     return x;
   }
-  static JAXGRAD_INLINE V finite(V x) { return x; }
+  // These kernels stand in for float16's too. Python saturates what it narrows.
+  static constexpr float kSavedScale = kHalfSavedScale;
+  static JAXGRAD_INLINE V saturate(V x) { return x; }
 };
 
 template <class Cell, class T, bool kBackward>

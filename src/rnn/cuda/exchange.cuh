@@ -75,8 +75,7 @@ class Broadcast : public OwnOperand {
 
   __device__ void acquire(Turn turn) const {
     OwnOperand::acquire(turn);
-    wait_until([&] { return phase_ended(barrier(turn), (turn.pass - 1) >> 1 & 1); });
-    __syncwarp();
+    wait_for_phase(barrier(turn), (turn.pass - 1) >> 1 & 1);
   }
 
   __device__ void release(Turn turn) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cuda/ptx.cuh"
+#include "rnn/cells.h"
 
 namespace jaxgrad::rnn::cuda {
 
@@ -45,11 +46,8 @@ struct Lanes {
   static __device__ Mask sign_bit(V x) {
     return generate<kCount>([&](int i) { return bool(signbit(x[i])); });
   }
-  // Keeps a saved value from overflowing float16, where it would meet a zero slope as infinity.
-  static __device__ V finite(V x) {
-    if constexpr (std::is_same_v<T, Half>) return where(x > 65504, V{} + 65504, where(-65504 > x, V{} - 65504, x));
-    return x;
-  }
+  static constexpr float kSavedScale = std::is_same_v<T, Half> ? kHalfSavedScale : 1;
+  static __device__ V saturate(V x) { return where(x > 65504, V{} + 65504, where(-65504 > x, V{} - 65504, x)); }
   static __device__ V sigmoid(V x) {
     return generate<kCount>([&](int i) { return sigmoid_of(x[i]); });
   }

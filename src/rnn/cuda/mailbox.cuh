@@ -1,5 +1,6 @@
 // The exchange of a cooperative grid, either way: operands go through a ring of letters in L2. Readers poll the data
-// itself, which spares the round trip of a flag. exchange.cuh has the protocol.
+// itself, which spares the round trip of a flag. Each word is its own flag, so only emptying the ring needs fences.
+// exchange.cuh has the protocol.
 #pragma once
 
 #include "rnn/cuda/team.cuh"
@@ -30,9 +31,9 @@ class Mailbox {
 
   // Every few passes, a thread empties its words in the letters of passes p − 13 to p − 2. All blocks have sent pass
   // p − 1, so they have read those; and none polls them again before it has seen pass p + 2, which follows the fence.
+  // See see_emptied() for the readers' half.
   template <int N, int kWords>
   __device__ void tidy(Turn turn, const uint32_t (&offsets)[kWords]) const {
-    constexpr int kEmptied = kMailboxSlots - 4;
     if (turn.pass % kEmptied != 0) return;
 #pragma unroll 1
     for (int i = 0; i < kEmptied; ++i) {
@@ -58,7 +59,9 @@ class Mailbox {
       wait_at(Member::kOperandReady, kProductThreads);
     }
   }
-  __device__ void release(Turn) const {}
+  __device__ void release(Turn turn) const {
+    if constexpr (!kCouriers) see_emptied(turn);
+  }
 
   // A courier's whole life. Each range of sizes has a loop of its own, since every instruction delays the team.
   __device__ void deliver() const {
@@ -67,6 +70,14 @@ class Mailbox {
   }
 
  private:
+  static constexpr int kEmptied = kMailboxSlots - 4;
+
+  // A thread polls the same senders' words in every letter. Once it has their pass p + 2, this fence pairs with that of
+  // tidy() at pass p, so that it cannot take a word of the ring's last round for a new one.
+  static __device__ void see_emptied(Turn turn) {
+    if (turn.slice == 0 && (turn.pass - 1) % kEmptied == 2) acquire_device();
+  }
+
   __device__ uint32_t letter(uint32_t pass, int slice) const {
     return (pass % kMailboxSlots * m_.plan.slices + slice) * (m_.plan.blocks * m_.plan.sent_bytes);
   }
@@ -86,6 +97,7 @@ class Mailbox {
       const bool early = m_.plan.slices > m_.plan.operand_slots && turn.index > 0;
       fetch<kCellThreads>(turn, cell_thread(), early, pieces);
       Member::by_parity(turn.index, Member::kOperandReady, arrive_at);
+      see_emptied(turn);
     }
   }
 

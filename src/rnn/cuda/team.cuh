@@ -87,8 +87,7 @@ struct Member {
 
   __device__ void wait_for_sums(Turn turn) const {
     if (!sums_travel) return by_parity(turn.index, kSumsReady, wait_at);
-    wait_until([&] { return phase_ended(sums_barrier(turn), (turn.index & plan.partial_slots) != 0); });
-    __syncwarp();
+    wait_for_phase(sums_barrier(turn), (turn.index & plan.partial_slots) != 0);
   }
 
   // The mbarrier's next phase needs a product that waits for the whole crew, so none of them can miss this one.

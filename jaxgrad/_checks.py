@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgrad._arrays import spread
+
 FLOATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 _INT32_MAX = 2**31 - 1
+_RAW_KEYS = ((2,), (4,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Checks:
         """The value as something that `jit` takes."""
         if isinstance(value, jax.Array):
             return value
+        if hasattr(value, "todense") or getattr(value, "is_sparse", False):
+            raise self.error(name, "a dense array", f"a sparse {type(value).__name__}", TypeError)
         try:
             return jnp.asarray(value)
         except (TypeError, ValueError):
@@ -58,6 +63,8 @@ class Checks:
 
     def scalar(self, name: str, value: Any) -> Any:
         value = value if isinstance(value, numbers.Real) else self.array(name, value)
+        if is_key(value):
+            raise self.error(name, "a number (the key comes after it)", "a PRNG key", TypeError)
         if np.shape(value) != ():
             raise self.error(name, "a scalar", f"shape {value.shape}")
         return value
@@ -87,7 +94,7 @@ class Checks:
         )
         if not fits:
             raise self.error(name, f"shape {layout} = {shape}, or one that broadcasts to it", x.shape)
-        return jnp.broadcast_to(x, shape)
+        return spread(x, shape)
 
     def floating(self, name: str, x: jax.Array) -> None:
         if x.dtype not in FLOATS:
@@ -109,6 +116,13 @@ class Checks:
                 f"the common type of {names}", "to be float32, bfloat16, float16 or float64", dtype, TypeError
             )
         return dtype
+
+
+def is_key(value: Any) -> bool:
+    """Typed or raw."""
+    if not hasattr(value, "dtype"):
+        return False
+    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key) or (value.dtype == jnp.uint32 and value.shape in _RAW_KEYS)
 
 
 def _holds_jax_arrays(value: Any) -> bool:

@@ -17,8 +17,7 @@ import jax.numpy as jnp
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxgrad._arrays import usual_promotion
-from jaxgrad._ffi.library import Arrays
+from jaxgrad._arrays import Arrays, usual_promotion
 
 Axes = tuple[str | None, ...]
 

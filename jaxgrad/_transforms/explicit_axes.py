@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxgrad._arrays import usual_promotion
+from jaxgrad._transforms.implementation import resolve
 
 
 def explicit_spec(x: jax.Array) -> tuple[Any, ...]:
@@ -29,7 +30,15 @@ def with_automatic_axes(f: Callable[..., Any], output_specs: Callable[..., Any],
         is_leaf=lambda spec: isinstance(spec, PartitionSpec),
     )
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+        placed = jax.tree.map(functools.partial(_on_mesh, mesh), arguments)
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*placed)
+
+
+def _on_mesh(mesh: Any, x: jax.Array) -> jax.Array:
+    """`auto_axes` would move an unplaced array's gradient off the mesh, which a sharded `vmap` cannot follow."""
+    if not jax.typeof(x).sharding.mesh.empty or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    return x * jnp.ones(x.shape, x.dtype, out_sharding=jax.NamedSharding(mesh, PartitionSpec()))
 
 
 def jit_op(output_specs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -40,7 +49,7 @@ def jit_op(output_specs: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
         @usual_promotion()
         def run(op: Any, implementation: Any, *arrays: Any) -> Any:
             arrays = jax.tree.map(jnp.asarray, arrays)  # as `jit` does, unless it is disabled
-            bound = functools.partial(f, op, implementation)
+            bound = functools.partial(f, op, resolve(implementation))
             return with_automatic_axes(bound, functools.partial(output_specs, op), *arrays)
 
         return jax.jit(run, static_argnums=(0, 1))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,10 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxgrad._arrays import usual_promotion, vary_together
-from jaxgrad._ffi import library
-from jaxgrad._ffi.folding import call_foldable
-
-Implementation = Literal["kernel", "reference"] | None
+from jaxgrad._arrays import is_symbolic, usual_promotion, vary_together
+from jaxgrad._transforms.folding import call_foldable
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.platforms import Platform, by_platform
 
 RESIDUALS = "jaxgrad_residuals"
 """The name that `jax.checkpoint` policies know every op's outputs and residuals by."""
@@ -45,29 +44,31 @@ class Operation(abc.ABC):
         """The outputs, in plain JAX."""
 
     @abc.abstractmethod
-    def forward(self, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
+    def forward(self, platform: Platform, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
         """The outputs from the kernel, and if `save`, the residuals."""
 
     @abc.abstractmethod
-    def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
+    def backward(self, platform: Platform, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
         """The gradients of `inputs`. A cotangent that is known to be zero is `None`; not all are."""
 
-    def prefers_reference(self, platform: str, inputs: Any) -> bool:
+    @abc.abstractmethod
+    def obstacle(self, platform: Platform) -> str | None:
+        """Why the kernels for "cpu" or "cuda" cannot run on this machine."""
+
+    def prefers_reference(self, platform: Platform, inputs: Any) -> bool:
         """Whether the reference was measured to be faster, and is as repeatable."""
         return False
 
 
 def apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> Any:
     """Runs an op. Call it under `jit_op`."""
-    if implementation is None and not library.HAS_CUDA and library.cuda_devices():
-        _warn_of_missing_kernels()
     rules = _Rules(op, implementation, jax.default_matmul_precision.value)
 
     def run(inputs: Any, constants: Any) -> Any:
         # Outside the custom rule, so that JAX sums the gradients of what was replicated.
         inputs, constants = vary_together((inputs, jax.lax.stop_gradient(constants)))
         with jax.named_scope(f"jaxgrad.{op.name}"):
-            if implementation == "reference":
+            if implementation == "reference" or (is_symbolic(inputs) and not rules.takes_kernel("other", inputs)):
                 return op.reference(inputs, constants)
             return _differentiable(rules, inputs, constants)
 
@@ -77,11 +78,8 @@ def apply(op: Operation, implementation: Implementation, inputs: Any, constants:
 
 
 @functools.cache
-def _warn_of_missing_kernels() -> None:
-    warnings.warn(
-        "jaxgrad was built without CUDA kernels, so on this GPU it runs plain JAX. Reinstall it with JAXGRAD_CUDA=on.",
-        stacklevel=2,
-    )
+def warn_once(obstacle: str) -> None:
+    warnings.warn(f"jaxgrad runs plain JAX on this GPU: {obstacle}.", stacklevel=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,32 +88,41 @@ class _Rules:
 
     op: Operation
     implementation: Implementation
-    precision: Any  # as it was at the call: the backward pass may be traced under another
+    precision: Any  # as it was at the call: the passes are traced later, perhaps under another
 
-    @usual_promotion()
-    def choose(self, inputs: Any, kernel: Callable[[], Any], reference: Callable[[], Any]) -> Any:
-        with jax.default_matmul_precision(self.precision):
-            if self.implementation == "kernel":
-                return kernel()
-            built = ("cpu", "cuda") if library.HAS_CUDA else ("cpu",)
-            branches = {platform: kernel for platform in built if not self.op.prefers_reference(platform, inputs)}
-            return jax.lax.platform_dependent(default=reference, **branches)
+    def takes_kernel(self, platform: Platform, inputs: Any) -> bool:
+        if platform == "shapes":
+            return True
+        if self.implementation == "kernel":
+            elsewhere = "the kernels need the CPU or CUDA, and shapes that are not symbolic"
+            if obstacle := elsewhere if platform == "other" else self.op.obstacle(platform):
+                raise ValueError(f"{self.op.name}: implementation='kernel' cannot run: {obstacle}")
+            return True
+        if platform == "other" or self.op.prefers_reference(platform, inputs):
+            return False
+        if obstacle := self.op.obstacle(platform):
+            warn_once(obstacle)
+        return not obstacle
+
+    def choose(self, kernel: Callable[..., Any], reference: Callable[..., Any], inputs: Any, *others: Any) -> Any:
+        @usual_promotion()
+        def run(platform: Platform, inputs: Any, *others: Any) -> Any:
+            with jax.default_matmul_precision(self.precision):
+                if not self.takes_kernel(platform, inputs):
+                    return reference(inputs, *others)
+                return vary_together(kernel(platform, inputs, *others), like=inputs)
+
+        return by_platform(run, inputs, *others)
 
     def forward(self, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
-        kernel = functools.partial(_kernel_forward, self.op, save, inputs, constants)
-
-        def reference() -> tuple[Any, Any]:
-            unused = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(kernel)[1])
-            return vary_together((self.op.reference(inputs, constants), unused), like=inputs)
-
-        return self.choose(inputs, kernel, reference)
+        kernel = functools.partial(self.op.forward, save=save)
+        return self.choose(kernel, lambda *arguments: (self.reference(*arguments), None), inputs, constants)
 
     def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
-        return self.choose(
-            inputs,
-            lambda: vary_together(self.op.backward(inputs, constants, residuals, cotangents), like=inputs),
-            lambda: self.reference_backward(inputs, constants, cotangents),
-        )
+        def reference(inputs: Any, constants: Any, _: Any, cotangents: Any) -> Any:
+            return self.reference_backward(inputs, constants, cotangents)
+
+        return self.choose(self.op.backward, reference, inputs, constants, residuals, cotangents)
 
     @usual_promotion()
     def reference(self, inputs: Any, constants: Any) -> Any:
@@ -124,13 +131,8 @@ class _Rules:
 
     def reference_backward(self, inputs: Any, constants: Any, cotangents: Any) -> Any:
         outputs, pullback = jax.vjp(lambda x: self.reference(x, constants), inputs)
-        filled = jax.tree.map(lambda y, dy: jnp.zeros_like(y) if dy is None else dy, outputs, cotangents)
+        filled = jax.tree.map(lambda y, dy: _zero_tangent(y) if dy is None else dy, outputs, cotangents)
         return pullback(filled)[0]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _kernel_forward(op: Operation, save: bool, inputs: Any, constants: Any) -> tuple[Any, Any]:
-    return vary_together(op.forward(inputs, constants, save=save), like=inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
