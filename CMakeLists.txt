@@ -36,8 +36,11 @@ list(TRANSFORM families REPLACE "(.+)" "src/\\1/binding.cc" OUTPUT_VARIABLE bind
 list(TRANSFORM families REPLACE "(.+)" "src/\\1/cpu/kernels.cc" OUTPUT_VARIABLE cpu_kernels)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_DOMAIN jaxgrad
-                    src/module.cc src/common/cpu/isa.cc src/rnn/plan.cc ${bindings})
+                    src/module.cc src/common/cpu/isa.cc src/rnn/planner.cc src/rnn/traced_binding.cc ${bindings})
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION jaxgrad/_ffi)
+# Traced steps are compiled at run time, around the same headers.
+install(DIRECTORY src/common src/rnn DESTINATION jaxgrad/_ffi/include FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh")
 
 function(add_cpu_kernels isa)
   add_library(cpu_${isa} OBJECT ${cpu_kernels})
@@ -81,7 +84,7 @@ endfunction()
 add_cuda_kernels(cuda_kernels src/common/cuda/device.cu src/graph/cuda/aggregate.cu src/graph/cuda/map.cu
                  src/conv/cuda/banded.cu src/conv/cuda/direct.cu src/conv/cuda/narrow.cu
                  src/conv/cuda/sliding_dynamic.cu src/conv/cuda/sliding_lightweight.cu src/conv/cuda/tiled.cu
-                 src/dropout/cuda/launch.cu)
+                 src/dropout/cuda/launch.cu src/rnn/cuda/schedules.cu)
 
 file(STRINGS src/rnn/cells.h cells REGEX "^#define JAXGRAD_CELLS")
 string(REGEX MATCHALL "[A-Z][a-z]+" cells "${cells}")
@@ -98,6 +101,7 @@ target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
 
 list(TRANSFORM cells PREPEND cuda_rnn_)
 foreach(tool time_plans run_schedules)
-  add_executable(${tool} EXCLUDE_FROM_ALL tools/${tool}.cu src/rnn/plan.cc src/common/cuda/device.cu)
+  add_executable(${tool} EXCLUDE_FROM_ALL tools/${tool}.cu src/rnn/planner.cc src/rnn/cuda/schedules.cu src/common/cuda/device.cu)
+  target_compile_options(${tool} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_link_libraries(${tool} PRIVATE ${cells})
 endforeach()

@@ -14,12 +14,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import activity, convolution, graph, harness, recurrent, recurrent_uses, scaling, sweep
+from benchmarks import activity, convolution, graph, harness, recurrent, recurrent_uses, scaling, scans, sweep
 
 SUITES = {
     "recurrent": recurrent.cases,
     "egru": functools.partial(recurrent.cases, ("egru",)),
     "recurrent-uses": recurrent_uses.cases,
+    "scan": scans.cases,
+    "scan-staged": scans.staged_cases,
+    "scan-flax": scans.flax_cases,
+    "scan-sweep": scans.sweep_cases,
     "activity": activity.cases,
     "graph": graph.cases,
     "graph-building": graph.building_cases,

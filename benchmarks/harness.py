@@ -111,7 +111,7 @@ def _compile(case: Case, f: Callable[..., Any], dtype: str, exact: bool = False)
     def make_inputs() -> Any:
         arguments = case.arguments(dtype)
         outputs = jax.eval_shape(f, *case.constants, *arguments) if case.backward else ()
-        return arguments, jax.tree.map(lambda y: normal(99, y.shape, dtype), outputs)
+        return arguments, jax.tree.map(lambda y: normal(99, y.shape, y.dtype), outputs)
 
     def step(constants: Any, *inputs: Any) -> Any:
         with jax.default_matmul_precision("highest" if exact else None):

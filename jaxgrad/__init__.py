@@ -8,6 +8,7 @@ from jaxgrad.ops.conv import dynamic_conv, lightweight_conv
 from jaxgrad.ops.dropout import dropout
 from jaxgrad.ops.graph import edge_softmax, graph_attention, send_e_recv, send_u_recv, send_ue_recv, send_uv
 from jaxgrad.ops.rnn import egru, gru, lstm, rnn, stacked
+from jaxgrad.ops.scan import explain_scans, fuse_scans, scan
 from jaxgrad.partition import PartitionedGraph, partition_graph
 from jaxgrad.types import ConvState, EGRUOutput, EGRUState, LSTMState, RNNWeights
 
@@ -28,12 +29,15 @@ __all__ = [
     "dynamic_conv",
     "edge_softmax",
     "egru",
+    "explain_scans",
+    "fuse_scans",
     "graph_attention",
     "gru",
     "lightweight_conv",
     "lstm",
     "partition_graph",
     "rnn",
+    "scan",
     "send_e_recv",
     "send_u_recv",
     "send_ue_recv",

@@ -32,7 +32,8 @@ Handler cuda_handler(const char* name) {
 
 namespace rnn {
 void add_handlers(Handlers& handlers);
-}
+void add_traced_handlers(Handlers& handlers);
+}  // namespace rnn
 namespace graph {
 void add_handlers(Handlers& handlers);
 }

@@ -8,7 +8,7 @@
 #include "common/cpu/isa.h"
 #include "conv/plan.h"
 #include "handlers.h"
-#include "rnn/plan.h"
+#include "rnn/planner.h"
 
 namespace nb = nanobind;
 
@@ -34,7 +34,8 @@ void define_device(nb::module_& m) {
       .def(nb::init<int, int, decltype(DeviceLimits::clusters), bool>())
       .def_ro("processors", &DeviceLimits::processors)
       .def_ro("shared_bytes", &DeviceLimits::shared_bytes)
-      .def_ro("clusters", &DeviceLimits::clusters);
+      .def_ro("clusters", &DeviceLimits::clusters)
+      .def_ro("moves_registers", &DeviceLimits::moves_registers);
 #ifdef JAXGRAD_CUDA
   m.attr("cuda_architectures") = JAXGRAD_CUDA;
   m.def("device_limits", [](int ordinal) {
@@ -54,7 +55,8 @@ void define_rnn_plans(nb::module_& m) {
       .value("any", Schedule::kAny)
       .value("cluster", Schedule::kCluster)
       .value("grid", Schedule::kGrid)
-      .value("stepwise", Schedule::kStepwise);
+      .value("stepwise", Schedule::kStepwise)
+      .value("unitwise", Schedule::kUnitwise);
   nb::dict cells;
 #define JAXGRAD_SIZES(Cell)                                                                                      \
   cells[Cell::kName] = nb::make_tuple(Cell::kGates, Cell::kStates, Cell::kOutputs, Cell::kSaved, Cell::kLearned, \
@@ -62,11 +64,14 @@ void define_rnn_plans(nb::module_& m) {
   JAXGRAD_CELLS(JAXGRAD_SIZES)
 #undef JAXGRAD_SIZES
   m.attr("cell_sizes") = cells;
+  m.def("fits_helpers", fits_helpers);
+  m.attr("most_streams") = kMostStreams;
   m.attr("hidden_multiple") = kHiddenMultiple;
   nb::class_<Problem>(m, "Problem")
-      .def(nb::init<int64_t, int64_t, int64_t, int, int, int, int, bool, bool>(), nb::arg("layers"), nb::arg("batch"),
-           nb::arg("steps"), nb::arg("hidden"), nb::arg("gates"), nb::arg("carried"), nb::arg("element_bytes"),
-           nb::arg("backward"), nb::arg("precise"))
+      .def(nb::init<int64_t, int64_t, int64_t, int, int, int, int, int, bool, bool, bool, int, double>(),
+           nb::arg("layers"), nb::arg("batch"), nb::arg("steps"), nb::arg("hidden"), nb::arg("sums"), nb::arg("sent"),
+           nb::arg("carried"), nb::arg("element_bytes"), nb::arg("backward"), nb::arg("precise"),
+           nb::arg("fits_helpers"), nb::arg("totals") = 0, nb::arg("totals_a_step") = 0)
       .def_prop_ro("scratch_bytes", scratch_bytes);
   nb::class_<Plan>(m, "Plan")
       .def_ro("schedule", &Plan::schedule)
@@ -80,7 +85,7 @@ void define_rnn_plans(nb::module_& m) {
       .def_ro("teams_a_launch", &Plan::teams_a_launch)
       .def_ro("shared_bytes", &Plan::shared_bytes)
       .def_prop_ro("mailbox_bytes", &Plan::mailbox_bytes)
-      .def("__repr__", &Plan::describe);
+      .def("__repr__", describe);
   m.def("plan", [](const Problem& problem, const DeviceLimits& device, Schedule wanted) {
     return plan(problem, device, wanted, true);
   });

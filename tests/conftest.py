@@ -1,7 +1,11 @@
 import os
+import types
 
 import jax
 import pytest
+
+from jaxgrad._ffi import devices, library
+from jaxgrad._transforms.operation import warn_once
 
 # Several test processes share one GPU, and the mesh tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -9,6 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_backend_optimization_level=0"
 )
+os.environ.setdefault("KERAS_BACKEND", "jax")
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -27,3 +32,27 @@ def pytest_collection_modifyitems(items):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Stands in for the machine's GPUs: each is its limits, or why the kernels fail on it."""
+
+    def query(device):
+        if isinstance(device.answer, str):
+            raise RuntimeError(device.answer)
+        return device.answer
+
+    def install(*answers):
+        found = [
+            types.SimpleNamespace(device_kind="a stand-in", compute_capability="9.0", answer=answer)
+            for answer in answers
+        ]
+        monkeypatch.setattr(devices, "cuda_devices", lambda: found)
+        monkeypatch.setattr(devices, "query", query)
+        monkeypatch.setattr(library, "HAS_CUDA", True)
+        jax.clear_caches()
+
+    warn_once.cache_clear()
+    yield install
+    jax.clear_caches()

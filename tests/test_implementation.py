@@ -1,7 +1,6 @@
 """What `implementation=None` runs: by default, on GPUs that the kernels cannot serve, and on symbolic shapes."""
 
 import functools
-import types
 import warnings
 
 import jax
@@ -12,7 +11,6 @@ from helpers import assert_close, normal, rnn_arguments
 
 import jaxgrad as jg
 from jaxgrad._ffi import devices, library
-from jaxgrad._transforms.operation import warn_once
 
 X, WEIGHTS, _ = rnn_arguments("gru", (3,), 9, 16, features=8)
 ENDS = np.random.default_rng(0).integers(0, 9, (2, 20))
@@ -28,27 +26,6 @@ def model(x, **options):
 def lowered(platform, **options):
     traced = jax.jit(jax.grad(functools.partial(model, **options))).trace(X)
     return traced.lower(lowering_platforms=(platform,)).as_text()
-
-
-@pytest.fixture
-def gpus(monkeypatch):
-    """Stands in for the machine's GPUs: each is its limits, or why the kernels fail on it."""
-
-    def query(device):
-        if isinstance(device.answer, str):
-            raise RuntimeError(device.answer)
-        return device.answer
-
-    def install(*answers):
-        found = [types.SimpleNamespace(device_kind="a stand-in", answer=answer) for answer in answers]
-        monkeypatch.setattr(devices, "cuda_devices", lambda: found)
-        monkeypatch.setattr(devices, "query", query)
-        monkeypatch.setattr(library, "HAS_CUDA", True)
-        jax.clear_caches()
-
-    warn_once.cache_clear()
-    yield install
-    jax.clear_caches()
 
 
 LARGE = library.native.DeviceLimits(108, 163 << 10, [0] * 17, False)

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import steps
 from helpers import RNN_OPS, assert_close, assert_identical, normal, rnn_arguments, rnn_weights
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxgrad as jg
+from jaxgrad._arrays import usual_promotion
 
 BATCH, STEPS, NODES, EDGES = 12, 4, 8, 20
 
@@ -64,6 +66,21 @@ def stacked():
     return Op(f, make)
 
 
+def scanned_cell(name):
+    def make(rng):
+        _, weights, states, xs = steps.make(name, STEPS, batch=2, hidden=10, seed=rng.integers(1000))
+        flags = [x if x.dtype == bool else None for x in xs]
+        return weights, (states, [None if x.dtype == bool else x for x in xs]), extras(data=flags)
+
+    def f(weights, data, extra, implementation):
+        xs = [y if x is None else x for x, y in zip(data[1], extra["data"], strict=True)]
+        step = functools.partial(usual_promotion()(steps.CELLS[name][0]), weights)
+        # On the CPU, the default is `lax.scan`.
+        return jg.scan(step, data[0], xs, implementation=implementation or "kernel")
+
+    return Op(f, make)
+
+
 def on_graph(op, /, *shapes, **options):
     def make(rng):
         graph = jg.Graph.from_edges(*rng.integers(0, NODES, (2, EDGES)), NODES, mask=rng.random(EDGES) < 0.9)
@@ -97,6 +114,9 @@ OPS = {
     "rnn": recurrent("tanh", zoneout_mask=0.8),
     "egru": recurrent("egru"),
     "stacked": stacked(),
+    "scan": scanned_cell("gru_with_resets"),
+    "scan of units": scanned_cell("rg_lru"),
+    "scan with a norm": scanned_cell("cfc"),
     "send_uv": on_graph(jg.send_uv, (NODES, 4), (NODES, 4), op="mul"),
     "send_u_recv": on_graph(jg.send_u_recv, (NODES, 4), reduce="mean"),
     "send_ue_recv": on_graph(jg.send_ue_recv, (NODES, 4, 2), (EDGES, 4, 1), reduce="max"),
@@ -224,7 +244,7 @@ def test_vmap_is_one_call_each_way_and_the_default_is_the_kernel(op):
     assert mapped.count('custom_call_target="jaxgrad_') == single > 0
 
 
-@pytest.mark.parametrize("name", ["lstm", "stacked"])
+@pytest.mark.parametrize("name", ["lstm", "stacked", "scan"])
 def test_grad_of_vmap_makes_no_weight_gradient_for_each_example(name):
     arguments = examples(OPS[name], DATA, 13)
     text = jax.jit(gradient(jax.vmap(bound(OPS[name], None), DATA))).lower(*arguments).as_text()
@@ -238,7 +258,7 @@ def test_a_profile_shows_the_op_by_name_both_ways(name):
     text = jax.jit(gradient(bound(OPS[name], None))).lower(*examples(OPS[name], None, 1)).compile().as_text()
     calls = [line for line in text.splitlines() if 'custom_call_target="jaxgrad_' in line]
     assert len(calls) > 1
-    assert all(f"jaxgrad.{name}" in line for line in calls)
+    assert all(f"jaxgrad.{name.split()[0]}" in line for line in calls)
 
 
 @every_op
@@ -280,7 +300,8 @@ def test_donation_export_and_other_platforms(op):
     exported = jax.export.export(jax.jit(flat), disabled_checks=jg.EXPORT_CHECKS)(*leaves)
     restored = jax.jit(jax.export.deserialize(exported.serialize()).call, donate_argnums=0)
     assert_close(restored(jnp.array(leaves[0]), *leaves[1:]), jax.tree.leaves(want))
-    assert "@jaxgrad_" not in jax.jit(flat).trace(*leaves).lower(lowering_platforms=("tpu",)).as_text()
+    if op not in [OPS[name] for name in OPS if name.startswith("scan")]:  # whose rows ask for the kernel
+        assert "@jaxgrad_" not in jax.jit(flat).trace(*leaves).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def mesh_of(shape, kind):

@@ -50,7 +50,7 @@ Arguments<T, kBackward> make_arguments(Memory& m, int batch, int hidden) {
                              m.operand<uint8_t>(rows),
                              m.operand<Wide<T>>(plane),
                              m.operand<Wide<T>>(sequences * Cell::kStates * hidden),
-                             m.result<Wide<T>>(sequences * SweepSizes<Cell, kBackward>::kCarried * hidden)}};
+                             m.result<Wide<T>>(sequences * CellSizes<Cell, kBackward>::kCarried * hidden)}};
   if constexpr (kBackward) {
     a.saved = m.operand<T>(Cell::kSaved * plane), a.previous = m.operand<T>(plane);
     for (int i = 0; i < Cell::kOutputs; ++i) a.d_outputs[i] = m.operand<T>(plane);
@@ -66,17 +66,17 @@ Arguments<T, kBackward> make_arguments(Memory& m, int batch, int hidden) {
 
 template <class Cell, class T, bool kBackward>
 void run(const DeviceLimits& device, int batch, int hidden) {
-  using Sizes = SweepSizes<Cell, kBackward>;
+  using Sizes = CellSizes<Cell, kBackward>;
   using Launcher = cuda::Launcher<Cell, T, kBackward>;
   Memory m;
   const auto a = make_arguments<Cell, T, kBackward>(m, batch, hidden);
   const auto report = [&](const Plan& plan) {
     check(failure_of(cudaDeviceSynchronize()));
     printf("%s, %zu bytes, %s, %d x %d: %s\n", Cell::kName, sizeof(T), kBackward ? "backward" : "forward", batch,
-           hidden, plan.describe().c_str());
+           hidden, describe(plan).c_str());
   };
 
-  const Problem problem{kDirections, batch, kSteps, hidden, Cell::kGates, Sizes::kCarried, sizeof(T), kBackward};
+  const Problem problem = problem_of<Sizes>(a.shape, sizeof(T), false);
   std::set<std::tuple<Schedule, bool, bool>> kernels;
   for (const Plan& chosen : candidates(problem, device)) {
     if (!kernels.emplace(chosen.schedule, chosen.helpers, chosen.width < kSlice).second) continue;

@@ -68,8 +68,7 @@ float microseconds(const Plan& plan, int batch, int steps, int hidden) {
 
 template <class Cell, class T, bool kBackward>
 void report(const DeviceLimits& device, int most, int batch, int hidden) {
-  const Problem problem{1,         batch,    256, hidden, Cell::kGates, SweepSizes<Cell, kBackward>::kCarried,
-                        sizeof(T), kBackward};
+  const Problem problem = problem_of<CellSizes<Cell, kBackward>>({1, batch, 256, 1, hidden}, sizeof(T), false);
   std::map<std::tuple<Schedule, int, int, int, int, bool>, int> tilings;
   int rank = 0;
   for (const Plan& p : candidates(problem, device)) {

@@ -31,6 +31,7 @@ class Kernel:
         shared: the buffers without a batch axis.
         divisible: for each buffer, names for those of its own axes that devices may split; `None` for the others.
             Axes of one name are split alike, and every result must have each name.
+        time_major: the buffers whose first own axis is time, and that `run` has as `[time, batch, group, ...]`.
         wants_origins: whether `run` also gets, as `origin_<name>`, where its share of each split axis starts.
         batch_rank: how many batch axes the caller's arrays have.
         group_rank: how many group axes they have.
@@ -39,6 +40,7 @@ class Kernel:
     run: Callable[[Arrays], Arrays]
     shared: frozenset[str] = frozenset()
     divisible: Mapping[str, Axes] = dataclasses.field(default_factory=dict)
+    time_major: frozenset[str] = frozenset()
     wants_origins: bool = False
     batch_rank: int = 0
     group_rank: int = 0
@@ -74,11 +76,24 @@ class Kernel:
         def leading(name: str) -> list[tuple[int, ...]]:
             return [groups] if name in self.shared else [groups, batch]
 
+        # Transposed before their axes merge, so that XLA can cancel that with the caller's own transposition.
+        time = self.group_rank + self.batch_rank
+        moved = (time, *range(self.group_rank, time), *range(self.group_rank)), tuple(range(time + 1))
+
         def merge(name: str, x: jax.Array) -> jax.Array:
+            if name in self.time_major:
+                return jnp.moveaxis(x, *moved).reshape(
+                    x.shape[time], math.prod(batch), math.prod(groups), *x.shape[time + 1 :]
+                )
             return x.reshape(*map(math.prod, leading(name)), *x.shape[sum(map(len, leading(name))) :])
 
+        def part(name: str, x: jax.Array) -> jax.Array:
+            if name in self.time_major:
+                return jnp.moveaxis(x.reshape(len(x), *batch, *groups, *x.shape[3:]), *moved[::-1])
+            return x.reshape(sum(leading(name), ()) + x.shape[len(leading(name)) :])
+
         results = self.run({name: merge(name, x) for name, x in operands.items()} | origins)
-        return {name: x.reshape(sum(leading(name), ()) + x.shape[len(leading(name)) :]) for name, x in results.items()}
+        return {name: part(name, x) for name, x in results.items()}
 
     def _axes(self, name: str, rank: int) -> Axes:
         groups = [f"group{i}" for i in range(self.group_rank)]

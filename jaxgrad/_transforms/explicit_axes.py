@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxgrad._arrays import usual_promotion
+from jaxgrad._arrays import Tree, usual_promotion
 from jaxgrad._transforms.implementation import resolve
 
 
@@ -20,8 +20,7 @@ def explicit_spec(x: jax.Array) -> tuple[Any, ...]:
 
 def with_automatic_axes(f: Callable[..., Any], output_specs: Callable[..., Any], *arguments: Any) -> Any:
     """Calls f. From the same arguments, `output_specs` says how the results are split, as a prefix of their tree."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    mesh = _explicit_mesh(arguments)
     if mesh is None:
         return f(*arguments)
     specs = jax.tree.map(
@@ -30,15 +29,27 @@ def with_automatic_axes(f: Callable[..., Any], output_specs: Callable[..., Any],
         is_leaf=lambda spec: isinstance(spec, PartitionSpec),
     )
     with jax.sharding.use_abstract_mesh(mesh):
-        placed = jax.tree.map(functools.partial(_on_mesh, mesh), arguments)
-        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*placed)
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*on_one_mesh(arguments))
 
 
-def _on_mesh(mesh: Any, x: jax.Array) -> jax.Array:
-    """`auto_axes` would move an unplaced array's gradient off the mesh, which a sharded `vmap` cannot follow."""
-    if not jax.typeof(x).sharding.mesh.empty or not jnp.issubdtype(x.dtype, jnp.inexact):
-        return x
-    return x * jnp.ones(x.shape, x.dtype, out_sharding=jax.NamedSharding(mesh, PartitionSpec()))
+def on_one_mesh(arrays: Tree) -> Tree:
+    """Moves unplaced floats to the others' explicit mesh.
+
+    JAX's own ways would move their gradients off it again, which a `vmap` over a sharded axis cannot follow.
+    """
+    mesh = _explicit_mesh(arrays)
+
+    def place(x: jax.Array) -> jax.Array:
+        if mesh is None or not jax.typeof(x).sharding.mesh.empty or not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x
+        return x * jnp.ones(x.shape, x.dtype, out_sharding=jax.NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(place, arrays)
+
+
+def _explicit_mesh(arrays: Any) -> Any:
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def jit_op(output_specs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

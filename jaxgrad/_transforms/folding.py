@@ -30,30 +30,38 @@ def call_foldable(f: Callable[..., Any], arguments: Any, is_data: Any) -> Any:
         results, results_tree = jax.tree.flatten(f(*jax.tree.unflatten(tree, leaves)))
         return results
 
-    results = _bind(flat, tuple(jax.tree.leaves(jax.tree.broadcast(is_data, arguments))), leaves)
+    is_mappable = jax.tree.leaves(jax.tree.broadcast(is_data, arguments))
+
+    def refold(axes: Sequence[int | None], *arrays: jax.Array) -> Sequence[jax.Array] | None:
+        if any(axis is not None and not data for axis, data in zip(axes, is_mappable, strict=True)):
+            return None
+        size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+
+        def lead(x: jax.Array, axis: int | None) -> jax.Array:
+            return jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+
+        led = [lead(x, axis) if data else x for x, axis, data in zip(arrays, axes, is_mappable, strict=True)]
+        return call_refolding(flat, refold, led)
+
+    results = call_refolding(flat, refold, leaves)
     return jax.tree.unflatten(results_tree, results)
 
 
-def _bind(f: Callable[..., Any], is_data: tuple[bool, ...], arrays: Sequence[jax.Array]) -> Any:
-    return _foldable.bind(*arrays, jaxpr=jax.make_jaxpr(f)(*arrays), f=f, is_data=is_data)
+def call_refolding(
+    f: Callable[..., Any], refold: Callable[..., Any], arrays: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    """`f(*arrays)`. Under `vmap`, `refold(axes, *arrays)` gives results that lead with the mapped axis, or `None`."""
+    return _foldable.bind(*arrays, jaxpr=jax.make_jaxpr(f)(*arrays), refold=refold)
 
 
 def _run(*arrays: jax.Array, jaxpr: Any, **_: Any) -> Any:
     return jaxpr_as_fun(jaxpr)(*arrays)
 
 
-def _mapped(arrays: Sequence[jax.Array], axes: Sequence[Any], *, jaxpr: Any, f: Any, is_data: Any) -> Any:
-    if any(axis is not None and not data for axis, data in zip(axes, is_data, strict=True)):
+def _mapped(arrays: Sequence[jax.Array], axes: Sequence[Any], *, jaxpr: Any, refold: Any) -> Any:
+    results = refold(axes, *arrays)
+    if results is None:
         results = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*arrays)
-    else:
-        size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-
-        def lead(x: jax.Array, axis: int | None) -> jax.Array:
-            return jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-
-        results = _bind(
-            f, is_data, [lead(x, a) if data else x for x, a, data in zip(arrays, axes, is_data, strict=True)]
-        )
     return results, [0] * len(results)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,9 @@ class Operation(abc.ABC):
 
     backward_reads_inputs = True
     """If not, the op is linear in its one input, which has its output's shape, and the pullback keeps no array."""
+
+    varies_together = True
+    """Whether, inside `shard_map`, all its arrays are cast to vary alike. If not, the op keeps each one's type."""
 
     is_data: ClassVar[Any] = None
     """For an op with large shared inputs: which of `(inputs, constants)` lead with its batch axes, as a prefix."""
@@ -59,6 +62,10 @@ class Operation(abc.ABC):
         """Whether the reference was measured to be faster, and is as repeatable."""
         return False
 
+    def differentiated(self, perturbed: Any) -> Self:
+        """The op for when just these inputs need gradients. It may give zeros for the others."""
+        return self
+
 
 def apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> Any:
     """Runs an op. Call it under `jit_op`."""
@@ -66,7 +73,7 @@ def apply(op: Operation, implementation: Implementation, inputs: Any, constants:
 
     def run(inputs: Any, constants: Any) -> Any:
         # Outside the custom rule, so that JAX sums the gradients of what was replicated.
-        inputs, constants = vary_together((inputs, jax.lax.stop_gradient(constants)))
+        inputs, constants = rules.vary((inputs, jax.lax.stop_gradient(constants)))
         with jax.named_scope(f"jaxgrad.{op.name}"):
             if implementation == "reference" or (is_symbolic(inputs) and not rules.takes_kernel("other", inputs)):
                 return op.reference(inputs, constants)
@@ -82,6 +89,7 @@ def warn_once(obstacle: str) -> None:
     warnings.warn(f"jaxgrad runs plain JAX on this GPU: {obstacle}.", stacklevel=2)
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Rules:
     """An op's forward and backward pass, each on the kernel or the reference as the platform decides at lowering."""
@@ -89,6 +97,9 @@ class _Rules:
     op: Operation
     implementation: Implementation
     precision: Any  # as it was at the call: the passes are traced later, perhaps under another
+
+    def vary(self, tree: Any, like: Any = ()) -> Any:
+        return vary_together(tree, like) if self.op.varies_together else tree
 
     def takes_kernel(self, platform: Platform, inputs: Any) -> bool:
         if platform == "shapes":
@@ -110,7 +121,7 @@ class _Rules:
             with jax.default_matmul_precision(self.precision):
                 if not self.takes_kernel(platform, inputs):
                     return reference(inputs, *others)
-                return vary_together(kernel(platform, inputs, *others), like=inputs)
+                return self.vary(kernel(platform, inputs, *others), like=inputs)
 
         return by_platform(run, inputs, *others)
 
@@ -141,20 +152,23 @@ def _differentiable(rules: _Rules, inputs: Any, constants: Any) -> Any:
 
 
 def _forward_rule(rules: _Rules, inputs: Any, constants: Any) -> tuple[Any, Any]:
+    rules = dataclasses.replace(rules, op=rules.op.differentiated(jax.tree.map(lambda x: x.perturbed, inputs)))
     inputs, constants = custom_vjp_primal_tree_values((inputs, constants))
     outputs, residuals = _forward(rules, inputs, constants)
     if not rules.op.backward_reads_inputs:
-        return outputs, (None, constants, None)
+        return outputs, (rules, None, constants, None)
     # The outputs too: a policy that kept only the residuals would still have to run the kernel again.
     outputs, residuals = jax.tree.map(lambda x: checkpoint_name(x, RESIDUALS), (outputs, residuals))
-    return outputs, (inputs, constants, residuals)
+    return outputs, (rules, inputs, constants, residuals)
 
 
-def _backward_rule(rules: _Rules, saved: Any, cotangents: Any) -> tuple[Any, None]:
-    cotangents = jax.tree.map(lambda dy: None if isinstance(dy, SymbolicZero) else dy, cotangents)
+def _backward_rule(_: _Rules, saved: Any, cotangents: Any) -> tuple[Any, None]:
+    cotangents = jax.tree.map(
+        lambda dy: None if isinstance(dy, SymbolicZero) or dy.dtype == jax.dtypes.float0 else dy, cotangents
+    )
     if not jax.tree.leaves(cotangents):
         return None, None
-    inputs, constants, residuals = saved
+    rules, inputs, constants, residuals = saved
     return _backward(rules, cotangents if inputs is None else inputs, constants, residuals, cotangents), None
 
 

@@ -76,6 +76,15 @@ class Buffers {
     return check<T>(name, result_at(next_result_++), shape, optional);
   }
 
+  // For kernels that were compiled for their elements' type, of which the handler knows just the size.
+  const void* sized_operand(std::string_view name, const Extents& shape, int64_t element_bytes, bool optional = false) {
+    return check_size(name, operand_at(next_operand_++), shape, element_bytes, optional);
+  }
+
+  void* sized_result(std::string_view name, const Extents& shape, int64_t element_bytes) {
+    return check_size(name, result_at(next_result_++), shape, element_bytes, false);
+  }
+
   void expect(bool holds, std::string_view otherwise) {
     if (!holds && !failed()) message_ = std::string(op_) + ": " + std::string(otherwise);
   }
@@ -118,14 +127,22 @@ class Buffers {
 
   template <class T>
   T* check(std::string_view name, const Slot& slot, const Extents& shape, bool optional) {
+    return static_cast<T*>(check_buffer(name, slot, shape, type_of(slot) == data_type<T>(), optional));
+  }
+
+  void* check_size(std::string_view name, const Slot& slot, const Extents& shape, int64_t bytes, bool optional) {
+    return check_buffer(name, slot, shape, slot && int64_t(ffi::ByteWidth(type_of(slot))) == bytes, optional);
+  }
+
+  void* check_buffer(std::string_view name, const Slot& slot, const Extents& shape, bool type_fits, bool optional) {
     if (!slot) return expect(false, std::string(name) + " is missing"), nullptr;
     const auto got = slot->dimensions();
     if (optional && got.size() == 1 && got[0] == 0) return nullptr;
-    if (slot->element_type() != data_type<T>()) expect(false, std::string(name) + " has the wrong element type");
+    if (!type_fits) expect(false, std::string(name) + " has the wrong element type");
     if (!std::equal(shape.begin(), shape.end(), got.begin(), got.end())) {
       expect(false, std::string(name) + " needs shape " + describe(shape) + ", got " + describe(got));
     }
-    return static_cast<T*>(slot->untyped_data());
+    return slot->untyped_data();
   }
 
   std::string_view op_;

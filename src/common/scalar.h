@@ -1,9 +1,7 @@
 // Element types and integer helpers, for host and device alike.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <type_traits>
+#include "common/standard.h"
 
 #ifdef __CUDACC__
 #define JAXGRAD_INLINE __host__ __device__ __forceinline__
@@ -29,7 +27,7 @@ struct Half {
 
 // The type of sums and carried state.
 template <class T>
-using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
+using Wide = std::conditional_t<std::is_same_v<T, BFloat16> || std::is_same_v<T, Half>, float, T>;
 
 template <class A, class B>
 JAXGRAD_INLINE constexpr auto ceil_div(A a, B b) {
@@ -82,15 +80,6 @@ JAXGRAD_INLINE float reciprocal(float x) {
 #endif
 }
 
-// As XLA divides: integers towards zero, and by zero to −1.
-template <class T>
-JAXGRAD_INLINE T quotient(T a, T b) {
-  if constexpr (std::is_integral_v<T>) {
-    if (b == 0 || b == -1) return b == 0 ? -1 : T(0 - std::make_unsigned_t<T>(a));
-  }
-  return a / b;
-}
-
 // Where x² is under this bound, tanh's closed form cancels, and its series is exact to float32 rounding.
 inline constexpr float kTanhSeriesBound = 0.04f;
 
@@ -98,6 +87,23 @@ template <class V>
 JAXGRAD_INLINE V tanh_series(V x) {
   const V square = x * x;
   return x + x * square * (square * (2.f / 15 - square * (17.f / 315)) - 1.f / 3);
+}
+
+#ifdef __CUDACC__
+// Good to 11 bits: enough for 16-bit types only.
+__device__ __forceinline__ float coarse_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+JAXGRAD_INLINE double logistic(double x) { return 1 / (1 + exp(-x)); }
+JAXGRAD_INLINE float logistic(float x) { return reciprocal(1 + exponential(-x)); }
+
+JAXGRAD_INLINE double hyperbolic_tangent(double x) { return tanh(x); }
+JAXGRAD_INLINE float hyperbolic_tangent(float x) {
+  const float closed = 1 - 2 * reciprocal(1 + exponential(2 * x));
+  return x * x < kTanhSeriesBound ? tanh_series(x) : closed;
 }
 
 }  // namespace jaxgrad

@@ -8,6 +8,15 @@
 
 namespace jaxgrad::graph {
 
+// As XLA divides: integers towards zero, and by zero to −1.
+template <class T>
+JAXGRAD_INLINE T quotient(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    if (b == 0 || b == -1) return b == 0 ? -1 : T(0 - std::make_unsigned_t<T>(a));
+  }
+  return a / b;
+}
+
 // A few features of an operand, in whichever row an edge picks.
 template <class L, class U>
 class Reader {

@@ -2,6 +2,7 @@
 //
 // A layer is one set of weights: (group, direction). A sequence is (group, batch, direction), and a row is one of its
 // steps, laid out as (group, batch, step, direction), so that both directions come out already concatenated.
+// A traced step has one direction, and its rows are (step, batch, group), as `scan` has them.
 #pragma once
 
 #include "common/scalar.h"
@@ -12,10 +13,6 @@ namespace jaxgrad::rnn {
 // Callers pad the hidden size to a multiple of this.
 inline constexpr int kHiddenMultiple = 16;
 
-// How many sums a unit gets from the recurrent product at each pass, and how many values it sends into the next.
-constexpr int sums_a_unit(int gates, bool backward) { return backward ? 1 : gates; }
-constexpr int sent_a_unit(int gates, bool backward) { return backward ? gates : 1; }
-
 enum RowFlags : uint8_t {
   kDead = 1,   // carries the state and puts out zeros
   kClear = 2,  // starts from a zero state
@@ -25,8 +22,12 @@ struct Shape {
   int64_t groups, batch, steps;
   int directions, hidden;
   bool reverse;  // of the first direction; the second runs the other way
+  bool time_major = false;
 
   JAXGRAD_INLINE int64_t layers() const { return groups * directions; }
+  JAXGRAD_INLINE int64_t rows_a_group() const { return time_major ? 1 : batch * steps * directions; }
+  JAXGRAD_INLINE int64_t rows_an_item() const { return time_major ? groups : steps * directions; }
+  JAXGRAD_INLINE int64_t rows_a_step() const { return time_major ? batch * groups : directions; }
   JAXGRAD_INLINE int64_t sequence(int64_t layer, int64_t item) const {
     return (layer / directions * batch + item) * directions + layer % directions;
   }
@@ -34,15 +35,15 @@ struct Shape {
 
 // The rows of one sequence, in the order in which a sweep visits them.
 struct Walk {
-  int64_t first;
-  int stride;
+  int64_t first, stride;
 
   JAXGRAD_INLINE Walk(const Shape& shape, int64_t layer, int64_t item, bool backward) {
     const int direction = layer % shape.directions;
     const bool descending = shape.reverse ^ (direction == 1) ^ backward;
     const int64_t start = descending ? shape.steps - 1 : 0;
-    first = ((layer / shape.directions * shape.batch + item) * shape.steps + start) * shape.directions + direction;
-    stride = descending ? -shape.directions : shape.directions;
+    first = layer / shape.directions * shape.rows_a_group() + item * shape.rows_an_item() +
+            start * shape.rows_a_step() + direction;
+    stride = descending ? -shape.rows_a_step() : shape.rows_a_step();
   }
 
   JAXGRAD_INLINE int64_t row(int64_t step) const { return first + step * stride; }
@@ -51,7 +52,7 @@ struct Walk {
 template <class T>
 struct SweepArguments {
   Shape shape;
-  const T* weights;           // [layer, hidden, gates · hidden]
+  const T* weights;           // [layer, fed back · hidden, gates · hidden]
   const Wide<T>* parameters;  // [layer, parameters, hidden]
   const uint8_t* flags;       // [row], or null
   const Wide<T>* zoneout;     // [row, hidden], or null
@@ -74,6 +75,16 @@ struct BackwardArguments : SweepArguments<T> {
   const T* d_outputs[kMostOutputs];  // null where the cotangent is zero
   T* d_input;                        // [row, gates, hidden]
   T* d_recurrent;                    // the same, for cells with a split gradient
+};
+
+inline constexpr int kMostStreams = 16;
+
+// Its layout is the same for every T, so one handler fills it for any step. `initial` has all that is carried.
+template <class T>
+struct TracedArguments : SweepArguments<T> {
+  int units;                        // of the hidden size, those that are not padding
+  const void* reads[kMostStreams];  // each [row, planes, hidden], of the type and planes that the step declares
+  void* writes[kMostStreams];
 };
 
 // One pass of the stepwise schedule, between two of XLA's products.

@@ -3,7 +3,7 @@
 
 #include "handlers.h"
 #include "rnn/cpu/launch.h"
-#include "rnn/plan.h"
+#include "rnn/planner.h"
 #ifdef JAXGRAD_CUDA
 #include "rnn/cuda/launch.h"
 #endif
@@ -35,7 +35,7 @@ Arguments<T, kBackward> read_arguments(Buffers& b, bool reverse) {
   a.flags = b.operand<uint8_t>("flags", {groups, batch, steps, directions}, kOptional);
   a.zoneout = b.operand<Wide<T>>("zoneout", rows(hidden), kOptional);
   a.initial = b.operand<Wide<T>>("initial", {groups, batch, directions, Cell::kStates, hidden});
-  a.carried = b.result<Wide<T>>("carried", {groups, batch, directions, SweepSizes<Cell, kBackward>::kCarried, hidden});
+  a.carried = b.result<Wide<T>>("carried", {groups, batch, directions, CellSizes<Cell, kBackward>::kCarried, hidden});
   if constexpr (kBackward) {
     a.saved = b.operand<T>("saved", rows(Cell::kSaved * hidden));
     a.previous = b.operand<T>("previous", rows(hidden));
@@ -87,17 +87,11 @@ ffi::Error persistent(Stream stream, ffi::RemainingArgs operands, ffi::Remaining
                       bool reverse, bool precise, int32_t schedule) {
   Buffers buffers(cell, operands, results);
   const auto run = [&]<class Cell, class T>(Cell, T, const auto& a) -> Failure {
-    const Problem problem{a.shape.layers(), a.shape.batch, a.shape.steps,
-                          a.shape.hidden,   Cell::kGates,  SweepSizes<Cell, kBackward>::kCarried,
-                          sizeof(T),        kBackward,     precise};
+    const Problem problem = problem_of<CellSizes<Cell, kBackward>>(a.shape, sizeof(T), precise);
     uint8_t* scratch = buffers.result<uint8_t>("scratch", {scratch_bytes(problem)});
     if (buffers.failed()) return nullptr;
-    DeviceLimits device;
-    if (const Failure failure = jaxgrad::cuda::device_limits(-1, device)) return failure;
-    const Plan chosen = plan(problem, device, Schedule(schedule), false);
-    if (chosen.schedule == Schedule::kStepwise) {
-      return "the schedule chosen while tracing does not fit this GPU; trace the function on the GPU that runs it";
-    }
+    Plan chosen;
+    if (const Failure failure = cuda::plan_here(problem, Schedule(schedule), chosen)) return failure;
     return cuda::Launcher<Cell, T, kBackward>::persistent(a, chosen, precise, scratch, stream);
   };
   return with_arguments<kBackward, float, BFloat16, Half>(buffers, cell, reverse, run);
@@ -109,7 +103,7 @@ ffi::Error stepwise(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRe
                     bool reverse) {
   Buffers buffers(cell, operands, results);
   const auto run = [&]<class Cell, class T>(Cell, T, const auto& a) -> Failure {
-    using Sizes = SweepSizes<Cell, kBackward>;
+    using Sizes = CellSizes<Cell, kBackward>;
     const Shape& s = a.shape;
     PassArguments<T> pass;
     pass.pass = buffers.operand<int32_t>("pass", {}, kOptional);
@@ -133,6 +127,7 @@ XLA_FFI_DEFINE_HANDLER(kCudaBackwardPass, stepwise<true>, with_cell(bind_cuda())
 }  // namespace
 
 void add_handlers(Handlers& handlers) {
+  add_traced_handlers(handlers);
   handlers.push_back({"rnn_forward", "cpu", kCpuForward});
   handlers.push_back({"rnn_backward", "cpu", kCpuBackward});
 #ifdef JAXGRAD_CUDA

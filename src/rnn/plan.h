@@ -1,15 +1,10 @@
-// Chooses how a GPU runs one sweep. Plain C++, so it is tested without one.
+// How a GPU runs one sweep, as plain data for host and device. planner.h chooses it.
 //
 // A team of blocks holds one layer's weights on chip and takes a few slices of up to 8 sequences through all steps.
 // Each block owns some units. At each pass it multiplies an operand (what the units sent) by its share of the weights,
 // and the owners add up the partial sums. docs/architecture.md has the whole picture.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <vector>
-
-#include "common/device.h"
 #include "rnn/arguments.h"
 
 namespace jaxgrad::rnn {
@@ -25,6 +20,8 @@ inline constexpr int kRegisterPanels = 4;  // of each warp; its others are in sh
 inline constexpr int kMostSlices = 8;
 inline constexpr int kMailboxSlots = 16;  // passes that the grid schedule's ring holds
 inline constexpr int kStagedSlots = 4;    // two for each crew
+// A block's part of one sum over the units: a tagged word for each sequence, in two slots.
+inline constexpr int kTotalBytes = 2 * kSlice * 8;
 // How many chunks a thread fetches from the grid's ring at once.
 inline constexpr int kCourierPieces = 12, kProductPieces = 4;
 
@@ -32,8 +29,8 @@ inline constexpr int kCourierPieces = 12, kProductPieces = 4;
 // as couriers of the operand, and in a cluster as a second crew, which takes every other slice.
 inline constexpr int kProductRegisters = 168, kTwoCrewsRegisters = 88, kLoneCrewRegisters = 104, kCourierRegisters = 72;
 
-// A cell that carries more would spill.
-constexpr bool can_be_helped(bool moves_registers, int carried) { return moves_registers && carried <= 6; }
+// A built-in cell that carries more would spill. For a traced step, the compiler is asked.
+constexpr bool fits_helpers(int carried) { return carried <= 6; }
 constexpr int block_threads(bool helpers) { return kProductThreads + (1 + helpers) * kCellThreads; }
 
 // The room for a waiting slice's carry. At an odd stride, threads keep off each other's banks.
@@ -42,22 +39,15 @@ constexpr int parked_values(int carried) { return carried | 1; }
 // How many sources' partial sums a cell's thread loads at once, given the sums that each has for a unit.
 constexpr int sources_a_batch(int sums) { return sums == 1 ? 8 : 2; }
 
+// Of a block, in the stepwise and the unitwise schedule.
+inline constexpr int kPlainThreads = 128;
+
 enum class Schedule : int32_t {
   kAny,
   kCluster,   // a team is a cluster, and talks through shared memory
   kGrid,      // a team is part of a cooperative grid, and talks through L2
   kStepwise,  // a launch for each step, between XLA's products
-};
-
-struct Problem {
-  int64_t layers, batch, steps;
-  int hidden, gates, carried, element_bytes;
-  bool backward;
-  bool precise;  // float32 products at full precision, as three TF32 ones
-
-  int sums_a_unit() const { return rnn::sums_a_unit(gates, backward); }
-  int sent_a_unit() const { return rnn::sent_a_unit(gates, backward); }
-  auto operator<=>(const Problem&) const = default;
+  kUnitwise,  // for a traced step whose units never meet: a thread takes one through all steps
 };
 
 struct Plan {
@@ -84,21 +74,17 @@ struct Plan {
   int partial_bytes = 0, partial_slots = 0;
   // What arrives from a cluster in one turn, since a narrow slice leaves parts of a slot out.
   int arriving_operand = 0, arriving_partials = 0;
+  int total_bytes = 0;  // of a team's room for sums over the units
   // Offsets in shared memory, which starts with the barriers.
-  int operands_at = 0, partials_at = 0, staged_at = 0, carries_at = 0, panels_at = 0, shared_bytes = 0;
+  int operands_at = 0, partials_at = 0, staged_at = 0, carries_at = 0, totals_at = 0, panels_at = 0, shared_bytes = 0;
 
   int crews() const { return helpers && schedule == Schedule::kCluster ? 2 : 1; }
-  int64_t mailbox_bytes() const;  // of one launch
-  std::string describe() const;
+
+  // A grid's scratch memory has each team's ring, and then each team's totals.
+  JAXGRAD_INLINE int64_t ring_bytes() const { return teams_a_launch * kMailboxSlots * slices * blocks * sent_bytes; }
+  int64_t mailbox_bytes() const {
+    return schedule == Schedule::kGrid ? ring_bytes() + teams_a_launch * total_bytes : 0;
+  }
 };
-
-// Scratch memory that any device's plan makes do with. It must be known while tracing.
-int64_t scratch_bytes(const Problem& problem);
-
-// Every plan that fits, the fastest first.
-std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device);
-
-// The fastest plan of the wanted schedule, or a stepwise one if there is none.
-Plan plan(const Problem& problem, const DeviceLimits& device, Schedule wanted, bool allow_stepwise);
 
 }  // namespace jaxgrad::rnn

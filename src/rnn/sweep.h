@@ -4,11 +4,14 @@
 // T steps take T products and so T + 1 passes. The spare pass is a dead step: the forward sweep's first, which just
 // sends the initial state, and the backward sweep's last, which just adds its sums to that state's gradient.
 //
-// A pass is fetch() or skip(), prepare(), step() and store(). They are apart so that a schedule can have the loads of
-// later passes under way. Lanes supplies the storage type T, and the number type V with its functions.
+// A traced step may have several stages, and then takes a pass for each.
+//
+// A pass is fetch() or skip(), prepare(), step(), settle() and store(). They are apart so that a schedule can have the
+// loads of later passes under way. Lanes supplies the storage type T, and the number type V with its functions.
 #pragma once
 
 #include "rnn/arguments.h"
+#include "rnn/plan.h"
 
 namespace jaxgrad::rnn {
 
@@ -29,33 +32,44 @@ struct At {
   }
 };
 
-template <class Cell, bool kBackward>
+// What a schedule knows of a sweep.
+template <bool kIsBackward, int kSumsAUnit, int kSentAUnit, int kCarriedAUnit, int kStagesAStep = 1,
+          int kTotalsAtOnce = 0>
 struct SweepSizes {
-  static constexpr int kSums = sums_a_unit(Cell::kGates, kBackward);
-  static constexpr int kSent = sent_a_unit(Cell::kGates, kBackward);
-  static constexpr int kCarried = Cell::kStates + (kBackward ? Cell::kLearned : 0);
+  static constexpr bool kBackward = kIsBackward;
+  // A unit gets so many sums from the product at each pass, and sends so many values into the next.
+  static constexpr int kSums = kSumsAUnit, kSent = kSentAUnit;
+  static constexpr int kCarried = kCarriedAUnit, kStages = kStagesAStep;
+  static constexpr int kTotals = kTotalsAtOnce;  // the most sums over the units that a pass takes together
   static constexpr int kFirstStepPass = kBackward ? 0 : 1;
+
+  static JAXGRAD_INLINE int stage_of(int pass) { return uint32_t(pass + kStages - kFirstStepPass) % kStages; }
+  static JAXGRAD_INLINE bool ends_step(int pass) { return stage_of(pass) == kStages - 1; }
 };
 
-template <class CellType, class LanesType, bool kIsBackward>
-class SweepBase : public SweepSizes<CellType, kIsBackward> {
+template <class Cell, bool kBackward>
+using CellSizes = SweepSizes<kBackward, kBackward ? 1 : Cell::kGates, kBackward ? Cell::kGates : 1,
+                             Cell::kStates + (kBackward ? Cell::kLearned : 0)>;
+
+// What stays with the units from pass to pass. The first kInitial of the carry are given, and the others start at zero.
+template <class Sizes, class LanesType, int kParameters, int kInitial>
+class Carrier : public Sizes {
  public:
-  using Cell = CellType;
   using Lanes = LanesType;
   using T = typename Lanes::T;
   using V = typename Lanes::V;
-  using SweepSizes<Cell, kIsBackward>::kCarried;
-  static constexpr bool kBackward = kIsBackward;
+  using Sizes::kCarried;
 
   V carry[kCarried] = {};
 
   JAXGRAD_INLINE void load_parameters(const SweepArguments<T>& a, int64_t layer, int unit) {
-    load_planes<Cell::kParameters>(parameters_, a.parameters, {a.shape, layer, unit});
+    load_planes<kParameters>(parameters_, a.parameters, {a.shape, layer, unit});
   }
 
   JAXGRAD_INLINE void start(const SweepArguments<T>& a, int64_t sequence, int unit) {
-    clear(carry);
-    load_planes<Cell::kStates>(carry, a.initial, {a.shape, sequence, unit});
+    JAXGRAD_UNROLL
+    for (int i = kInitial; i < kCarried; ++i) carry[i] = V{};
+    load_planes<kInitial>(carry, a.initial, {a.shape, sequence, unit});
   }
 
   JAXGRAD_INLINE void resume(const SweepArguments<T>& a, int64_t sequence, int unit) {
@@ -79,30 +93,37 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
     at.each_plane<N>(array, [&](int i, U* to) { Lanes::store(to, from[i]); });
   }
 
+  V parameters_[greater(kParameters, 1)] = {};
+  bool skipped_ = true;
+};
+
+// The sweeps of the built-in cells.
+template <class Cell, class Lanes, bool kBackward>
+class SweepBase : public Carrier<CellSizes<Cell, kBackward>, Lanes, Cell::kParameters, Cell::kStates> {
+ public:
+  using T = typename Lanes::T;
+  using V = typename Lanes::V;
+  static constexpr bool kFitsHelpers = fits_helpers(CellSizes<Cell, kBackward>::kCarried);
+
+ protected:
   template <int N>
   static JAXGRAD_INLINE void fetch_planes(typename Lanes::Fetched* to, const T* array, At at) {
     at.each_plane<N>(array, [&](int i, const T* from) { to[i] = Lanes::fetch(from); });
   }
 
   JAXGRAD_INLINE void fetch_options(const SweepArguments<T>& a, At at) {
-    skipped_ = false;
+    this->skipped_ = false;
     if (a.flags) fetched_flags_ = a.flags[at.row];
-    if (a.zoneout) load_planes<1>(&fetched_zoneout_, a.zoneout, at);
+    if (a.zoneout) this->template load_planes<1>(&fetched_zoneout_, a.zoneout, at);
   }
 
   template <class Step>
   JAXGRAD_INLINE void prepare_options(Step& step) {
     JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kParameters; ++i) step.parameters[i] = parameters_[i];
+    for (int i = 0; i < Cell::kParameters; ++i) step.parameters[i] = this->parameters_[i];
     step.zoneout = Lanes::now(fetched_zoneout_);
     const uint32_t fetched = Lanes::now(fetched_flags_);
-    flags_ = skipped_ ? uint32_t(kDead) : fetched;
-  }
-
-  template <int N>
-  static JAXGRAD_INLINE void clear(V (&values)[N]) {
-    JAXGRAD_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = V{};
+    flags_ = this->skipped_ ? uint32_t(kDead) : fetched;
   }
 
   // A choice, where a product with 0 would let NaN through.
@@ -117,11 +138,9 @@ class SweepBase : public SweepSizes<CellType, kIsBackward> {
   JAXGRAD_INLINE bool clears() const { return flags_ & kClear; }
 
  private:
-  V parameters_[Cell::kParameters] = {};
   V fetched_zoneout_ = V{} + 1;
   // Only loads write what is fetched. A value from elsewhere would need a copy, which waits for the loads.
   uint32_t fetched_flags_ = 0, flags_;
-  bool skipped_ = true;
 };
 
 template <class Cell, class Lanes>
@@ -144,7 +163,7 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
     this->fetch_options(a, at);
   }
 
-  JAXGRAD_INLINE void prepare() {
+  JAXGRAD_INLINE void prepare(int /*stage*/ = 0) {
     this->prepare_options(step_);
     JAXGRAD_UNROLL
     for (int g = 0; g < Cell::kGates; ++g) step_.input[g] = Lanes::now(Lanes::widen(input_[g]) + step_.parameters[g]);
@@ -163,6 +182,8 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
     for (int i = 0; i < Cell::kStates; ++i) carry[i] = this->dead() ? carry[i] : step_.state[i];
     sent[0] = carry[0];
   }
+
+  JAXGRAD_INLINE void settle() {}
 
   // The backward pass discards what it makes of a dead step's `saved`.
   JAXGRAD_INLINE void store(const Arguments& a, At at) const {
@@ -205,7 +226,7 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
     this->fetch_options(a, at);
   }
 
-  JAXGRAD_INLINE void prepare() {
+  JAXGRAD_INLINE void prepare(int /*stage*/ = 0) {
     this->prepare_options(step_);
     JAXGRAD_UNROLL
     for (int i = 0; i < Cell::kSaved; ++i) step_.saved[i] = Lanes::now(Lanes::widen(saved_[i]));
@@ -259,7 +280,7 @@ using Arguments = std::conditional_t<kBackward, BackwardArguments<T>, ForwardArg
 struct Place {
   int64_t layer, sequence;
   int64_t row;  // negative in the spare pass
-  int unit;
+  int unit, stage = 0;
 };
 
 // A whole pass, for schedules that keep the carry in memory. Both arrays are the sequence's; pass 0 has no sums.
@@ -276,14 +297,31 @@ JAXGRAD_INLINE void run_pass(const typename Units::Arguments& a, Place at, const
 
   units.load_parameters(a, at.layer, at.unit);
   at.row >= 0 ? units.fetch(a, {a.shape, at.row, at.unit}) : units.skip();
-  units.prepare();
+  units.prepare(at.stage);
   units.step(sums, sent);
-  if constexpr (Units::kBackward) units.settle();
+  units.settle();
   if (at.row >= 0) units.store(a, {a.shape, at.row, at.unit});
 
   units.suspend(a, at.sequence, at.unit);
   JAXGRAD_UNROLL
   for (int i = 0; i < Units::kSent; ++i) Units::Lanes::store(all_sent + i * a.shape.hidden + at.unit, sent[i]);
+}
+
+// A pass of the stepwise schedule, for the units from `first` on, which counts (layer, batch, hidden).
+template <class Units>
+JAXGRAD_INLINE void run_stepwise(const typename Units::Arguments& a, const PassArguments<typename Units::T>& p,
+                                 int64_t first) {
+  const Shape& shape = a.shape;
+  const int64_t index = first / shape.hidden, layer = index / shape.batch, item = index - layer * shape.batch;
+  const int unit = first - index * shape.hidden, pass = p.pass ? *p.pass : 0, taken = pass - Units::kFirstStepPass;
+  if (first == 0) *p.next_pass = pass + 1;
+  if (layer >= shape.layers()) return;
+
+  const int step = taken / Units::kStages;
+  const int64_t row = taken >= 0 && step < shape.steps ? Walk(shape, layer, item, Units::kBackward).row(step) : -1;
+  run_pass<Units>(a, {layer, shape.sequence(layer, item), row, unit, Units::stage_of(pass)},
+                  p.sums ? p.sums + index * Units::kSums * shape.hidden : nullptr,
+                  p.sent + index * Units::kSent * shape.hidden);
 }
 
 }  // namespace jaxgrad::rnn

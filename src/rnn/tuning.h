@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "common/scalar.h"
-#include "rnn/plan.h"
+#include "rnn/planner.h"
 
 namespace jaxgrad::rnn {
 
@@ -14,7 +14,7 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
              wide = problem.element_bytes == 4;
   const int warps = p.row_warps * p.depth_warps, panels = p.row_panels * p.depth_panels;
   const int spilled = std::max(panels - kRegisterPanels, 0) * warps;
-  const int batches = ceil_div(p.split * p.depth_warps, sources_a_batch(problem.sums_a_unit()));
+  const int batches = ceil_div(p.split * p.depth_warps, sources_a_batch(problem.sums));
   const double operand_kib = p.arriving_operand / 1024.0,
                travelling_kib = broadcast || p.cluster == 0 ? 0 : p.arriving_partials / 1024.0;
   const bool couriers = grid && p.helpers;
@@ -23,8 +23,9 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
 
   // The path that one slice's turn takes.
   const double product = panels * (warps > 4 ? 0.072 : 0.05) * (problem.precise ? 3 : 1) + 0.02 * spilled;
+  const double totals = problem.totals_a_step * (grid ? 1.2 : 0.4) * (0.5 + 0.5 * ceil_div(2 * p.blocks, p.units));
   const double cell =
-      0.053 + 0.098 * wide + 0.05 * (batches - 1) + 0.014 * broadcast * operand_kib + 0.0022 * p.cluster;
+      totals + 0.053 + 0.098 * wide + 0.05 * (batches - 1) + 0.014 * broadcast * operand_kib + 0.0022 * p.cluster;
   const double mail = 0.59 + 0.025 * !couriers + 0.0021 * p.blocks + 0.0047 * operand_kib + 0.31 * trips;
   const double exchange = (grid ? mail : broadcast ? 0.32 : 0.31) + 0.021 * travelling_kib;
 
@@ -46,12 +47,14 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
 // Two launches a step, and the product or the traffic, from an H100's rates.
 inline double stepwise_microseconds(const Problem& problem, const DeviceLimits& device) {
   constexpr double kBytesAMicrosecond = 2.5e6;
-  const double weights = double(problem.layers) * problem.gates * problem.hidden * problem.hidden;
+  const double weights = double(problem.layers) * problem.sums * problem.sent * problem.hidden * problem.hidden;
   const double cells = double(problem.layers) * problem.batch * problem.hidden;
   const double products_a_microsecond = device.processors * 4e6 / problem.element_bytes / (problem.precise ? 6 : 1);
   const double product =
       std::max(weights * problem.batch / products_a_microsecond, weights * problem.element_bytes / kBytesAMicrosecond);
-  return 4 + (10 + product + cells * (12 * problem.element_bytes + 32) / kBytesAMicrosecond) * problem.steps;
+  return 4 +
+         (10 * (1 + problem.totals_a_step) + product + cells * (12 * problem.element_bytes + 32) / kBytesAMicrosecond) *
+             problem.steps;
 }
 
 }  // namespace jaxgrad::rnn

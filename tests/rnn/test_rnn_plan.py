@@ -17,7 +17,8 @@ A100 = native.DeviceLimits(108, 163 << 10, [0] * 17, False)
 
 
 def lstm_problem(batch, hidden, element_bytes=2, backward=False, layers=1):
-    return native.Problem(layers, batch, 256, hidden, 4, 6 if backward else 2, element_bytes, backward, False)
+    sums_sent_carried = (1, 4, 6) if backward else (4, 1, 2)
+    return native.Problem(layers, batch, 256, hidden, *sums_sent_carried, element_bytes, backward, False, True)
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -3,8 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include "common/cuda/pack.cuh"
 #include "common/device.h"
-#include "common/scalar.h"
 
 namespace jaxgrad::cuda {
 
@@ -52,7 +52,5 @@ __device__ inline uint32_t quotient_if_any(uint32_t a, uint32_t b) {
   if (__builtin_expect(a < b, true)) return 0;
   return a / b;
 }
-
-__device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 }  // namespace jaxgrad::cuda

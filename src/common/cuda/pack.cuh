@@ -1,55 +1,11 @@
-// A few neighbouring elements that one thread loads, computes on and stores together.
+// Loads, stores and conversions of packs on a GPU.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <numeric>
-
-#include "common/scalar.h"
+#include "common/pack.h"
 
 namespace jaxgrad::cuda {
 
-template <class T, int N>
-struct alignas(std::gcd(sizeof(T) * N, 16)) Pack {
-  T at[N];
-  JAXGRAD_INLINE T& operator[](int i) { return at[i]; }
-  JAXGRAD_INLINE const T& operator[](int i) const { return at[i]; }
-};
-
-template <int N, class F>
-JAXGRAD_INLINE auto generate(F f) {
-  Pack<decltype(f(0)), N> result;
-  JAXGRAD_UNROLL
-  for (int i = 0; i < N; ++i) result[i] = f(i);
-  return result;
-}
-
-#define JAXGRAD_ELEMENTWISE(op)                                              \
-  template <class T, int N>                                                  \
-  JAXGRAD_INLINE auto operator op(Pack<T, N> a, Pack<T, N> b) {              \
-    return generate<N>([&](int i) { return a[i] op b[i]; });                 \
-  }                                                                          \
-  template <class T, int N>                                                  \
-  JAXGRAD_INLINE auto operator op(Pack<T, N> a, std::type_identity_t<T> b) { \
-    return generate<N>([&](int i) { return a[i] op b; });                    \
-  }                                                                          \
-  template <class T, int N>                                                  \
-  JAXGRAD_INLINE auto operator op(std::type_identity_t<T> a, Pack<T, N> b) { \
-    return generate<N>([&](int i) { return a op b[i]; });                    \
-  }
-JAXGRAD_ELEMENTWISE(+)
-JAXGRAD_ELEMENTWISE(-)
-JAXGRAD_ELEMENTWISE(*)
-JAXGRAD_ELEMENTWISE(/)
-JAXGRAD_ELEMENTWISE(>)
-JAXGRAD_ELEMENTWISE(==)
-#undef JAXGRAD_ELEMENTWISE
-
-template <class T, int N>
-JAXGRAD_INLINE Pack<T, N> select(Pack<bool, N> mask, Pack<T, N> a, Pack<T, N> b) {
-  return generate<N>([&](int i) { return mask[i] ? a[i] : b[i]; });
-}
+__device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
@@ -80,7 +36,9 @@ __device__ __forceinline__ Wide<T> widen(T x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     return __uint_as_float(uint32_t(x.bits) << 16);
   } else if constexpr (std::is_same_v<T, Half>) {
-    return __half2float(__ushort_as_half(x.bits));
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
   } else {
     return x;
   }
@@ -88,13 +46,26 @@ __device__ __forceinline__ Wide<T> widen(T x) {
 
 template <class T>
 __device__ __forceinline__ T narrow(Wide<T> x) {
+  T y;
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
   } else if constexpr (std::is_same_v<T, Half>) {
-    return {__half_as_ushort(__float2half_rn(x))};
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
   } else {
-    return x;
+    y = x;
   }
+  return y;
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
 }
 
 template <class T, int N>
@@ -114,15 +85,13 @@ template <class T, int N>
 __device__ __forceinline__ Stored<T, N> narrow(const Pack<Wide<T>, N>& x) {
   if constexpr (std::is_same_v<Stored<T, N>, Pack<T, N>>) {
     return generate<N>([&](int i) { return narrow<T>(x[i]); });
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return generate<N / 2>([&](int i) { return bit_cast<uint32_t>(__floats2bfloat162_rn(x[2 * i], x[2 * i + 1])); });
   } else {
-    return generate<N / 2>([&](int i) { return bit_cast<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1])); });
+    return generate<N / 2>([&](int i) { return narrow_pair<T>(x[2 * i], x[2 * i + 1]); });
   }
 }
 
 // CUDA's own vector types, which the compiler does not split into narrower accesses.
-template <int kBytes, int kPiece = std::gcd(kBytes, 16)>
+template <int kBytes, int kPiece = widest_access(kBytes)>
 using Access = Pack<
     std::conditional_t<kPiece == 16, uint4,
                        std::conditional_t<kPiece == 8, uint2, std::conditional_t<kPiece == 4, uint32_t, uint16_t>>>,

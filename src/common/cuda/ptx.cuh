@@ -95,11 +95,6 @@ JAXGRAD_PTX T settled(T x) {
   return __shfl_xor_sync(~0u, x, 0);
 }
 
-JAXGRAD_PTX float tanh_approx(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 JAXGRAD_PTX uint32_t round_to_tf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
@@ -168,6 +163,27 @@ JAXGRAD_PTX void store_relaxed(void* to, Words<1> x) {
 
 JAXGRAD_PTX void store_relaxed(void* to, Words<2> x) {
   asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1,%2};" ::"l"(to), "r"(x[0]), "r"(x[1]) : "memory");
+}
+
+JAXGRAD_PTX uint64_t load_relaxed_pair(const void* from) {
+  uint64_t x;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(x) : "l"(from) : "memory");
+  return x;
+}
+
+JAXGRAD_PTX void store_relaxed_pair(void* to, uint64_t x) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(x) : "memory");
+}
+
+// The same in a cluster: from this block's shared memory, and to a peer's.
+JAXGRAD_PTX uint64_t load_relaxed_pair(uint32_t from) {
+  uint64_t x = 0;
+  JAXGRAD_CLUSTER_ASM("ld.relaxed.cluster.shared.u64 %0, [%1];" : "=l"(x) : "r"(from) : "memory");
+  return x;
+}
+
+JAXGRAD_PTX void store_relaxed_pair(uint32_t to, uint64_t x) {
+  JAXGRAD_CLUSTER_ASM("st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(to), "l"(x) : "memory");
 }
 
 JAXGRAD_PTX void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

@@ -3,7 +3,7 @@
 
 #include "common/cuda/launch.cuh"
 #include "common/cuda/pack.cuh"
-#include "graph/arguments.h"
+#include "graph/terms.h"
 
 namespace jaxgrad::graph {
 

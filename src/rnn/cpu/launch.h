@@ -72,7 +72,7 @@ Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
   constexpr int kColumns = kStrip<kIsa, T>, kLargestBand = 96, kRowsWorthPacking = 8;
   constexpr int kLeastShareBytes = 1 << 19, kLargestTeamBatch = 4;
   constexpr int kCellInRows = 64, kProductsAWakening = 1 << 21;  // of the weights; of a thread
-  using Sizes = SweepSizes<Cell, kBackward>;
+  using Sizes = CellSizes<Cell, kBackward>;
   using Steps = Phases<kIsa, Cell, T, kBackward>;
   const Shape& shape = a.shape;
   const int depth = Sizes::kSent * shape.hidden, columns = Sizes::kSums * shape.hidden;

@@ -1,4 +1,4 @@
-// What cells and sweeps compute with on the GPU: two neighbouring units a thread.
+// What cells and sweeps compute with on the GPU: neighbouring units, two a thread unless they never meet.
 #pragma once
 
 #include "common/cuda/ptx.cuh"
@@ -8,20 +8,28 @@ namespace jaxgrad::rnn::cuda {
 
 using namespace jaxgrad::cuda;
 
-template <class Storage>
+template <class Storage, int kUnits = 2>
 struct Lanes {
-  static constexpr int kCount = 2;
+  static constexpr int kCount = kUnits;
   using T = Storage;
   using V = Pack<Wide<T>, kCount>;
   using Mask = Pack<bool, kCount>;
-  using Fetched = Stored<T, kCount>;
+  template <class U>
+  using Held = Stored<U, kCount>;
+  using Fetched = Held<T>;
 
-  static __device__ Fetched fetch(const T* from) { return load_stored<kCount>(from); }
-  static __device__ V widen(const Fetched& x) { return jaxgrad::cuda::widen<T, kCount>(x); }
+  template <class U>
+  static __device__ Held<U> fetch(const U* from) {
+    return load_stored<kCount>(from);
+  }
+  template <class U = T>
+  static __device__ V widen(const Held<U>& x) {
+    return jaxgrad::cuda::widen<U, kCount>(x);
+  }
   // Has x worked out by here, through an instruction that changes nothing. Left to itself the compiler may do so after
   // the next fetch, and then wait for that fetch to copy it into the registers that this one frees.
   static __device__ V now(V x) {
-    if constexpr (sizeof(T) < 8) {
+    if constexpr (sizeof(T) < 8 && kCount == 2) {
       asm volatile("mul.f32 %0, %0, 0f3f800000; mul.f32 %1, %1, 0f3f800000;" : "+f"(x[0]), "+f"(x[1])::"memory");
     }
     return x;
@@ -56,19 +64,13 @@ struct Lanes {
   }
 
  private:
-  // tanh.approx is good to 11 bits: enough for 16-bit types only.
-  static constexpr bool kCoarse = sizeof(T) == 2;
-
-  static __device__ double sigmoid_of(double x) { return 1 / (1 + exp(-x)); }
-  static __device__ double tanh_of(double x) { return ::tanh(x); }
-
-  static __device__ float sigmoid_of(float x) {
-    return kCoarse ? 0.5f * tanh_approx(0.5f * x) + 0.5f : reciprocal(1 + exponential(-x));
+  static __device__ Wide<T> sigmoid_of(Wide<T> x) {
+    if constexpr (sizeof(T) == 2) return 0.5f * coarse_tanh(0.5f * x) + 0.5f;
+    return logistic(x);
   }
-  static __device__ float tanh_of(float x) {
-    if (kCoarse) return tanh_approx(x);
-    const float closed = 1 - 2 * reciprocal(1 + exponential(2 * x));
-    return x * x < kTanhSeriesBound ? tanh_series(x) : closed;
+  static __device__ Wide<T> tanh_of(Wide<T> x) {
+    if constexpr (sizeof(T) == 2) return coarse_tanh(x);
+    return hyperbolic_tangent(x);
   }
 };
 

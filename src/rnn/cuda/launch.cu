@@ -17,23 +17,15 @@ Failure Launcher<Cell, T, kBackward>::persistent(const Arguments<T, kBackward>& 
     const auto kernel =
         grid ? (plan.helpers ? persistent_sweep<Units, true, true> : persistent_sweep<Units, true, false>)
              : (plan.helpers ? persistent_sweep<Units, false, true> : persistent_sweep<Units, false, false>);
-    const int64_t teams = a.shape.layers() * plan.teams_a_layer;
-    for (int64_t first = 0; first < teams; first += plan.teams_a_launch) {
-      if (grid) JAXGRAD_TRY(fill(scratch, kEmpty & 0xff, plan.mailbox_bytes(), stream));
-      const int64_t blocks = lesser(plan.teams_a_launch, teams - first) * plan.blocks;
-      JAXGRAD_TRY(launch(kernel, {blocks, block_threads(plan.helpers), plan.shared_bytes, plan.cluster, grid}, stream,
-                         a, plan, first, precise, scratch));
-    }
-    return nullptr;
+    return launch_persistent(reinterpret_cast<const void*>(kernel), &a, a.shape, plan, precise, scratch, stream);
   }
 }
 
 template <class Cell, class T, bool kBackward>
 Failure Launcher<Cell, T, kBackward>::stepwise(const Arguments<T, kBackward>& a, const PassArguments<T>& pass,
                                                Stream stream) {
-  constexpr int kBlock = 128;
-  const int64_t pairs = a.shape.layers() * a.shape.batch * a.shape.hidden / 2;
-  return launch(stepwise_pass<Sweep<Cell, Lanes<T>, kBackward>>, {ceil_div(pairs, kBlock), kBlock}, stream, a, pass);
+  const auto kernel = stepwise_pass<Sweep<Cell, Lanes<T>, kBackward>>;
+  return launch_plain(reinterpret_cast<const void*>(kernel), &a, a.shape, Lanes<T>::kCount, &pass, stream);
 }
 
 #define JAXGRAD_INSTANTIATE(T)                      \

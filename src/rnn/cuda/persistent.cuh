@@ -7,6 +7,7 @@
 #include "rnn/cuda/exchange.cuh"
 #include "rnn/cuda/mailbox.cuh"
 #include "rnn/cuda/product.cuh"
+#include "rnn/cuda/totals.cuh"
 #include "rnn/cuda/units.cuh"
 
 namespace jaxgrad::rnn::cuda {
@@ -66,7 +67,7 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
   using T = typename Sweep::T;
   using InCluster = std::conditional_t<Sweep::kBackward, OwnOperand, Broadcast>;
   using Exchange = std::conditional_t<kGrid, Mailbox<kHelpers>, InCluster>;
-  constexpr int kGates = Sweep::Cell::kGates;
+  using Totals = TeamTotals<kGrid, Sweep::kTotals>;
   constexpr bool kCouriers = kHelpers && kGrid, kTwoCrews = kHelpers && !kGrid;
   extern __shared__ __align__(128) uint8_t memory[];
   const int first_thread = __shfl_sync(~0u, threadIdx.x, 0);  // tells the compiler that whole warps take each branch
@@ -76,7 +77,7 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
                       .rank = int(blockIdx.x % plan.blocks),
                       .slices = plan.slices,
                       .lead = plan.lead,
-                      .products = int(a.shape.steps) * plan.slices,
+                      .products = int(a.shape.steps) * Sweep::kStages * plan.slices,
                       .sums_travel = Exchange::sums_travel(plan),
                       .crews = 1 + kTwoCrews,
                       .crew = kTwoCrews && is_helper,
@@ -88,12 +89,14 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
        at += block_threads(kHelpers) * kChunkBytes) {
     store_shared(member.operand(0) + at, Words<4>{});
   }
+  Totals::clear(member, block_threads(kHelpers));
   member.open(Exchange::kHasBarriers ? plan.operand_slots : 0);
 
   if (first_thread < kProductThreads) {
     if constexpr (kHelpers) take_registers<kProductRegisters>();
-    Product<T, kGates, Sweep::kBackward> product(plan, member.shared, member.rank);
-    product.load_weights(a.weights + layer * a.shape.hidden * a.shape.hidden * kGates, a.shape.hidden, precise);
+    Product<T, Sweep::kSums, Sweep::kSent, Sweep::kBackward> product(plan, member.shared, member.rank);
+    product.load_weights(a.weights + layer * a.shape.hidden * a.shape.hidden * Sweep::kSums * Sweep::kSent,
+                         a.shape.hidden, precise);
     run_products_of_any_shape<T>(member, product, Exchange(member, scratch), precise);
   } else if (kCouriers && is_helper) {
     if constexpr (kCouriers) give_registers<kCourierRegisters>(), Exchange(member, scratch).deliver();
@@ -101,7 +104,7 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
     if constexpr (kHelpers) give_registers<kCouriers ? kLoneCrewRegisters : kTwoCrewsRegisters>();
     const auto run_cells = [&](const Member& m) {
       const int64_t first_item = team % plan.teams_a_layer * m.slices * plan.width;
-      UnitPair<Sweep>(a, m, layer, first_item).run(Exchange(m, scratch), precise);
+      UnitPair<Sweep>(a, m, layer, first_item).run(Exchange(m, scratch), Totals(a, m, scratch), precise);
     };
     // Forward in a cluster, the crew's instructions set a lone slice's pace. Elsewhere a shorter loop gains nothing.
     constexpr bool kPacedByCrew = std::is_same_v<Exchange, Broadcast> && !kHelpers;
@@ -116,7 +119,7 @@ __global__ __launch_bounds__(block_threads(kHelpers),
                              1) void persistent_sweep(const __grid_constant__ typename Sweep::Arguments a,
                                                       const __grid_constant__ Plan plan, int64_t first_team,
                                                       bool precise, uint8_t* scratch) {
-  if constexpr ((kHasClusters || kGrid) && (!kHelpers || can_be_helped(kMovesRegisters, Sweep::kCarried))) {
+  if constexpr ((kHasClusters || kGrid) && (!kHelpers || (kMovesRegisters && Sweep::kFitsHelpers))) {
     run_block<Sweep, kGrid, kHelpers>(a, plan, first_team, precise, scratch);
   } else {
     __trap();

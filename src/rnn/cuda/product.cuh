@@ -14,7 +14,7 @@ struct Destination {
 template <int kRows>
 using PartialSums = Pack<Pack<Words<4>, 2>, kRows>;
 
-template <class T, int kGates, bool kBackward>
+template <class T, int kSums, int kSent, bool kBackward>
 class Product {
  public:
   __device__ Product(const Plan& plan, uint32_t shared, int rank)
@@ -51,7 +51,7 @@ class Product {
     const auto offset = [&](int odd) {
       return first + partial_offset(plan_.units, kSums, row.quad, lane_sequence(odd));
     };
-    return {has_work() && lane_sequence(0) < plan_.width ? uint32_t(row.owner) : UINT32_MAX, {offset(0), offset(1)}};
+    return {has_work() && lane_sequence(0) < plan_.width ? uint32_t(row.owner) : ~0u, {offset(0), offset(1)}};
   }
 
   // The warp has kRows panels by kDepth in registers; with kRegisterPanels in one row, it may have more beyond.
@@ -92,7 +92,6 @@ class Product {
   }
 
  private:
-  static constexpr int kSums = sums_a_unit(kGates, kBackward), kSent = sent_a_unit(kGates, kBackward);
   static constexpr int kTiles = 8, kChunkElements = kChunkBytes / sizeof(T), kWordElements = 4 / sizeof(T);
 
   // Tile 2·k + m is step k of the depth for half m of the rows. Rows are dealt out so that a lane's accumulators hold
@@ -125,7 +124,8 @@ class Product {
 
   // The depth goes by (sender, gate, unit). Padding loads the first weights and drops them, which needs no branch.
   __device__ Panel gather_panel(const T* weights, int hidden, bool precise, int row_panel, int depth_panel) const {
-    const int part = rank_ % plan_.split, senders = plan_.blocks / plan_.split, width = kGates * hidden;
+    const int part = rank_ % plan_.split, senders = plan_.blocks / plan_.split,
+              width = (kBackward ? kSent : kSums) * hidden;
     const Row row = lane_row(row_panel);
     const int row_unit = (rank_ - part + row.owner) * plan_.units + row.quad * 4;
     const int first = (depth_warp() * plan_.depth_panels + depth_panel) * kPanelChunks * kChunkElements;
@@ -135,8 +135,8 @@ class Product {
     for (int chunk = 0; chunk < kPanelChunks; ++chunk) {
       const int unit = (part * senders + plane / kSent) * plan_.units + own + threadIdx.x % 4 * kWordElements;
       const bool real = row.owner < plan_.split && row_unit < hidden && plane / kSent < senders && unit < hidden;
-      const int offset =
-          kBackward ? row_unit * width + plane % kSent * hidden + unit : unit * width + row.gate * hidden + row_unit;
+      const int summed = row.gate * hidden + row_unit, sent = plane % kSent * hidden + unit;
+      const int offset = kBackward ? summed * width + sent : sent * width + summed;
       const Words<4> words = load_four_rows(weights + (real ? offset : 0), width);
 #pragma unroll
       for (int r = 0; r < 4; ++r) {

@@ -40,12 +40,12 @@ class UnitPair {
     __syncwarp();
   }
 
-  template <class Exchange>
-  __device__ void run(const Exchange& exchange, bool precise) {
+  template <class Exchange, class Totals>
+  __device__ void run(const Exchange& exchange, Totals totals, bool precise) {
     Turn turn{0, m_.crew, m_.crew - m_.slices};
-    fetch(turn), sweep_.prepare(), fetch(m_.next_for_crew(turn));
-    while (turn.index < 0) turn = take_turn<false>(turn, exchange, precise);
-    while (turn.index < m_.products) turn = take_turn<true>(turn, exchange, precise);
+    fetch(turn), sweep_.prepare(Sweep::stage_of(0)), fetch(m_.next_for_crew(turn));
+    while (turn.index < 0) turn = take_turn<false>(turn, exchange, totals, precise);
+    while (turn.index < m_.products) turn = take_turn<true>(turn, exchange, totals, precise);
 
     for (int slice = m_.crew; slice < real_slices_; slice += m_.crews) {
       if (parks()) unpark(slice);
@@ -60,8 +60,8 @@ class UnitPair {
   };
 
   // From the sums' arrival to finish_turn() is the path that the whole team waits for. All else comes after it.
-  template <bool kHasSums, class Exchange>
-  __device__ Turn take_turn(Turn turn, const Exchange& exchange, bool precise) {
+  template <bool kHasSums, class Exchange, class Totals>
+  __device__ Turn take_turn(Turn turn, const Exchange& exchange, Totals& totals, bool precise) {
     const auto outbox = exchange.outbox(turn);
     V sums[Sweep::kSums] = {}, sent[Sweep::kSent];
     if constexpr (kHasSums) {
@@ -69,7 +69,11 @@ class UnitPair {
       m_.wait_for_sums(turn);
       add_partials(partials, sums);
     }
-    sweep_.step(sums, sent);
+    if constexpr (Sweep::kTotals > 0) {
+      sweep_.step(sums, sent, totals);
+    } else {
+      sweep_.step(sums, sent);
+    }
     const bool sends = turn.pass < steps();
 #pragma unroll
     for (int i = 0; i < Sweep::kSent; ++i) {
@@ -79,7 +83,7 @@ class UnitPair {
     m_.finish_turn(turn);
 
     if (takes_part_) exchange.template tidy<kWords>(turn, sent_at_);
-    if constexpr (Sweep::kBackward) sweep_.settle();
+    sweep_.settle();
     return move_on(turn);
   }
 
@@ -90,9 +94,9 @@ class UnitPair {
     storing.offset = offsets_[0];
     if (is_real(turn)) sweep_.store(a_, storing);
     if (parks()) park(turn.slice), unpark(next.slice);
-    sweep_.prepare();
+    sweep_.prepare(Sweep::stage_of(next.pass));
     fetch(m_.next_for_crew(next));
-    warmer_.run(turn, m_.ends_crews_pass(turn));
+    warmer_.run(turn, m_.ends_crews_pass(turn), stays_on_row(turn));
     __syncwarp();
     return next;
   }
@@ -102,12 +106,16 @@ class UnitPair {
     offsets_[0] = offsets_[1], offsets_[1] = fetching_.offset;
     const Move move = m_.ends_crews_pass(turn) ? to_next_pass_ : to_next_slice_;
     fetching_.row += move.rows, fetching_.offset += move.offset;
+    if (stays_on_row(turn)) fetching_.row -= to_next_step_.rows, fetching_.offset -= to_next_step_.offset;
   }
+
+  __device__ bool stays_on_row(Turn turn) const { return !Sweep::ends_step(turn.pass) && m_.ends_crews_pass(turn); }
 
   __device__ void find_rows(const Route& route, int unit) {
     const auto move = [&](int64_t rows) { return Move{settled(rows), settled(rows * a_.shape.hidden)}; };
     fetching_ = {a_.shape, route.first_row, unit};
     to_next_slice_ = move(route.to_next_slice), to_next_pass_ = move(route.to_next_pass);
+    to_next_step_ = {route.to_next_step, route.to_next_step * a_.shape.hidden};
   }
 
   __device__ void find_places(int own, int in_slice) {
@@ -128,7 +136,7 @@ class UnitPair {
     for (int s = 0; s < kBatch; ++s) source_at_[s] = settled(lesser(s, sources_ - 1) * source_stride_);
   }
 
-  __device__ int steps() const { return a_.shape.steps; }
+  __device__ int steps() const { return a_.shape.steps * Sweep::kStages; }  // counted in passes
   __device__ int64_t sequence(int slice) const { return sequence_ + slice * plan_.width * a_.shape.directions; }
   __device__ bool is_real(Turn turn) const {
     return turn.slice < real_slices_ && uint32_t(turn.pass - Sweep::kFirstStepPass) < steps();
@@ -183,7 +191,7 @@ class UnitPair {
   Warmer warmer_;
   At fetching_;
   int64_t offsets_[2] = {};  // of the two turns that were fetched last
-  Move to_next_slice_, to_next_pass_;
+  Move to_next_slice_, to_next_pass_, to_next_step_;
   int64_t sequence_;
   bool takes_part_;
   int real_slices_, sources_;

@@ -27,20 +27,22 @@ class Warmer {
     const int in_slice = cell_thread() % kSlice;
     const Route route = find_route<Sweep>(a.shape, m, layer, first_item + in_slice, kAhead);
     slices_ = settled(next_ && units > 0 && in_slice < m.plan.width ? route.real_slices : 0);
-    passes_ = settled(greater<int>(a.shape.steps + Sweep::kFirstStepPass - kAhead, 0));
+    passes_ = settled(greater<int>((a.shape.steps - kAhead) * Sweep::kStages + Sweep::kFirstStepPass, 0));
     next_ += route.first_row * row_bytes;
     to_next_slice_ = settled(route.to_next_slice * row_bytes);
     to_next_pass_ = settled(route.to_next_pass * row_bytes);
+    to_next_step_ = route.to_next_step * row_bytes;
   }
 
-  __device__ void run(Turn turn, bool ends_pass) {
+  __device__ void run(Turn turn, bool ends_pass, bool stays_on_row) {
     if (turn.slice < slices_ && turn.pass < passes_) prefetch_to_l2(next_), prefetch_to_l2(next_ + last_);
     next_ += ends_pass ? to_next_pass_ : to_next_slice_;
+    if (stays_on_row) next_ -= to_next_step_;
   }
 
  private:
   const uint8_t* next_ = nullptr;
-  int64_t to_next_slice_, to_next_pass_;
+  int64_t to_next_slice_, to_next_pass_, to_next_step_;
   uint32_t last_ = 0;
   int slices_, passes_;
 };

@@ -1,6 +1,7 @@
-#include "rnn/plan.h"
+#include "rnn/planner.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <optional>
 #include <tuple>
@@ -14,8 +15,8 @@ namespace {
 constexpr int kBarrierBytes = (2 * kMostSlices + 4) * 8;
 
 void tile_product(const Problem& problem, Plan& p) {
-  p.sent_bytes = problem.sent_a_unit() * p.units * kSlice * problem.element_bytes;
-  const int rows = p.split * problem.sums_a_unit() * p.units;
+  p.sent_bytes = problem.sent * p.units * kSlice * problem.element_bytes;
+  const int rows = p.split * problem.sums * p.units;
   p.part_bytes = p.blocks / p.split * p.sent_bytes;
   const int chunks = p.part_bytes / (kSlice * kChunkBytes);
   p.row_panels = ceil_div(ceil_div(rows, kPanelRows), p.row_warps);
@@ -40,6 +41,8 @@ void lay_out_shared_memory(const Problem& problem, Plan& p) {
   p.staged_at = take(broadcast ? kStagedSlots * p.sent_bytes : 0);
   p.carries_at =
       take(p.slices > p.crews() ? p.slices * parked_values(problem.carried) * p.units * kSlice * sizeof(float) : 0);
+  p.total_bytes = p.crews() * p.blocks * problem.totals * kTotalBytes;
+  p.totals_at = take(grid ? 0 : p.total_bytes);
   const int spilled = std::max(p.row_panels * p.depth_panels - kRegisterPanels, 0);
   p.panels_at = take(spilled * p.row_warps * p.depth_warps * kPanelBytes);
   p.shared_bytes = end;
@@ -72,7 +75,7 @@ std::optional<Plan> complete(const Problem& problem, const DeviceLimits& device,
 
 void add_tilings(const Problem& problem, const DeviceLimits& device, Plan p, std::vector<Plan>& plans) {
   const int most_slices = std::min<int64_t>(kMostSlices, ceil_div(problem.batch, kSlice));
-  for (int helpers = 0; helpers <= can_be_helped(device.moves_registers, problem.carried); ++helpers) {
+  for (int helpers = 0; helpers <= (device.moves_registers && problem.fits_helpers); ++helpers) {
     p.helpers = helpers;
     for (p.slices = p.crews(); p.slices <= most_slices; p.slices += p.crews()) {
       for (p.row_warps = 1; p.row_warps <= kProductWarps; ++p.row_warps) {
@@ -86,23 +89,20 @@ void add_tilings(const Problem& problem, const DeviceLimits& device, Plan p, std
 
 }  // namespace
 
-int64_t Plan::mailbox_bytes() const {
-  return schedule == Schedule::kGrid ? teams_a_launch * kMailboxSlots * slices * blocks * sent_bytes : 0;
-}
-
-std::string Plan::describe() const {
-  if (schedule == Schedule::kStepwise) return "stepwise";
+std::string describe(const Plan& p) {
+  if (p.schedule == Schedule::kStepwise) return "stepwise";
   using std::to_string;
-  return (schedule == Schedule::kGrid ? "grid: " : "cluster: ") + to_string(blocks) + " blocks of " + to_string(units) +
-         " units, " + to_string(slices) + " slices of " + to_string(width) + ", split " + to_string(split) + ", " +
-         to_string(row_warps) + "x" + to_string(depth_warps) + " warps of " + to_string(row_panels) + "x" +
-         to_string(depth_panels) + " panels" + (helpers ? ", with helpers" : "");
+  return (p.schedule == Schedule::kGrid ? "grid: " : "cluster: ") + to_string(p.blocks) + " blocks of " +
+         to_string(p.units) + " units, " + to_string(p.slices) + " slices of " + to_string(p.width) + ", split " +
+         to_string(p.split) + ", " + to_string(p.row_warps) + "x" + to_string(p.depth_warps) + " warps of " +
+         to_string(p.row_panels) + "x" + to_string(p.depth_panels) + " panels" + (p.helpers ? ", with helpers" : "");
 }
 
 int64_t scratch_bytes(const Problem& problem) {
-  constexpr int kMostSequences = 256, kMostPadding = 256;
+  constexpr int kMostSequences = 256, kMostPadding = 256, kMostBlocks = 256;
   const int64_t sequences = std::min<int64_t>(problem.layers * round_up(problem.batch, kSlice), kMostSequences);
-  return kMailboxSlots * sequences * problem.sent_a_unit() * (problem.hidden + kMostPadding) * problem.element_bytes;
+  return kMailboxSlots * sequences * problem.sent * (problem.hidden + kMostPadding) * problem.element_bytes +
+         kMostBlocks * problem.totals * kTotalBytes;
 }
 
 std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device) {
@@ -114,7 +114,8 @@ std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device)
   const int chunk = kChunkBytes / problem.element_bytes;
   for (int units = chunk; units <= std::min(kMostUnits, problem.hidden); units += chunk) {
     const int blocks = ceil_div(problem.hidden, units);
-    if (blocks > device.processors) continue;
+    // The threads of a sequence add up its totals by halves.
+    if (blocks > device.processors || (problem.totals && !std::has_single_bit(unsigned(units)))) continue;
     if (blocks > 1 && blocks <= kLargestCluster) {  // a lone block may not send()
       const int split = problem.backward ? blocks : 1;
       Plan p{.schedule = Schedule::kCluster, .blocks = blocks, .units = units, .split = split, .cluster = blocks};

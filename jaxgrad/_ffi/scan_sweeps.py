@@ -1,0 +1,298 @@
+"""Runs a traced step's routine, on whichever schedule suits. `src/rnn/traced_binding.cc` has the layouts."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._arrays import Arrays, vary_together
+from jaxgrad._compiler import binaries
+from jaxgrad._compiler.binaries import Binary
+from jaxgrad._compiler.core import Core
+from jaxgrad._compiler.emit import TYPES, emit_step
+from jaxgrad._compiler.nodes import ancestors
+from jaxgrad._compiler.passes import Exchange, Passes, cut_into_passes
+from jaxgrad._compiler.routines import Routine
+from jaxgrad._ffi import devices
+from jaxgrad._ffi.library import invoke, native
+from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.platforms import Platform
+
+_HEADERS = Path(native.__file__).parent / "include"
+_Schedule = native.Schedule
+
+# Of the unitwise kernel: the registers for one batch of loads, and the operations that unrolling it may come to.
+_FETCHED_WORDS, _UNROLLED_NODES = 64, 1500
+_FULL_GPU_THREADS = 1 << 17
+
+_CPU_ENTRY = """
+extern "C" __attribute__((visibility("default"))) void sweep(const void* a, const void* pass) {{
+  using namespace jaxgrad::rnn;
+  using Sweep = TracedSweep<Step, cpu::Lanes<{real}>>;
+  cpu::{kernel}<Sweep>(*static_cast<const Sweep::Arguments*>(a), *static_cast<const PassArguments<{real}>*>(pass));
+}}
+"""
+
+
+def obstacle(platform: Platform) -> str | None:
+    if platform == "cpu":
+        return None if binaries.find_cxx() else "a step for the CPU needs a C++ compiler: `c++` on the path, or CXX"
+    if found := devices.obstacle(platform):
+        return found
+    if len({device.device_kind for device in devices.cuda_devices()}) > 1:
+        return "a step is compiled for one kind of GPU, and this process has several"
+    return None if binaries.find_nvrtc() else "scans need NVRTC 12.8 or later, which comes with JAX's CUDA plugin"
+
+
+def _architecture() -> str:
+    gpus = devices.cuda_devices()
+    capability = gpus[0].compute_capability.replace(".", "") if gpus else "80"
+    return f"sm_{capability}{'a' * devices.gpu_limits()[0].moves_registers}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    platform: Platform
+    core: Core
+    routine: Routine
+    steps: int
+    reverse: bool
+    schedule: str
+
+    def __call__(
+        self, initial: jax.Array, parameters: Any, weights: Any, flags: Any, streams: dict[Any, jax.Array]
+    ) -> tuple[jax.Array, dict[Any, jax.Array]]:
+        """Gives what is carried at the end, and the streams that were written."""
+        frame, reads = self.core.axes.frame, {f"read{i}": streams[s.key] for i, s in enumerate(self.routine.reads)}
+        writes = {f"write{i}": stream.key for i, stream in enumerate(self.routine.writes)}
+        # Units that never meet can lie on different devices.
+        units = dict.fromkeys([*reads, *writes], (None, None, "units")) | dict.fromkeys(
+            ("initial", "carried"), (None, "units")
+        )
+        kernel = Kernel(
+            self._run,
+            shared=frozenset({"weights", "parameters"}),
+            divisible={} if self.core.has_exchange else units,
+            time_major=frozenset({"flags", *reads, *writes}),
+            batch_rank=len(frame.batch),
+            group_rank=len(frame.groups),
+        )
+        results = kernel(initial=initial, parameters=parameters, weights=weights, flags=flags, **reads)
+        results = vary_together(results, like=initial)
+        return results["carried"], {key: results[name] for name, key in writes.items()}
+
+    def _stored_as(self, dtype: Any) -> Any:
+        return dtype if self.platform == "cuda" else self.core.real
+
+    def _run(self, arrays: Arrays) -> Arrays:
+        groups, batch, slots, hidden = arrays["initial"].shape
+        rows = (self.steps, batch, groups)
+        shapes = {f"write{i}": (s.dtype, s.planes) for i, s in enumerate(self.routine.writes)}
+        if self.platform == "shapes":
+            return {name: jnp.zeros((*rows, planes, hidden), dtype) for name, (dtype, planes) in shapes.items()} | {
+                "carried": arrays["initial"]
+            }
+
+        parameters = arrays["parameters"].shape[1] if "parameters" in arrays else 0
+        call = self._choose(groups, batch, hidden, parameters)
+        spare = call.passes.carried - slots
+        operands = {
+            "initial": jnp.pad(arrays["initial"], [(0, 0), (0, 0), (0, spare), (0, 0)]),
+            "parameters": arrays.get("parameters"),
+            "weights": arrays.get("weights") if call.scratch_bytes is not None else None,
+            "flags": arrays.get("flags"),
+        }
+        for i, stream in enumerate(self.routine.reads):
+            operands[f"read{i}"] = (
+                arrays[f"read{i}"].reshape(*rows, stream.planes * hidden).astype(self._stored_as(stream.dtype))
+            )
+        results = {"carried": jax.ShapeDtypeStruct((groups, batch, slots + spare, hidden), self.core.real)}
+        results |= {
+            name: jax.ShapeDtypeStruct((*rows, planes * hidden), self._stored_as(dtype))
+            for name, (dtype, planes) in shapes.items()
+        }
+
+        attributes = self._attributes(call, hidden, parameters, "flags" in arrays)
+        if call.schedule == _Schedule.stepwise:
+            outputs = self._stepwise(call.passes, operands, results, arrays.get("weights"), attributes)
+        else:
+            scratch = (
+                {}
+                if call.scratch_bytes is None
+                else {"scratch": jax.ShapeDtypeStruct((call.scratch_bytes,), jnp.uint8)}
+            )
+            outputs = invoke("scan", operands, results | scratch, **attributes)
+        written = {
+            name: outputs[name].astype(dtype).reshape(*rows, planes, hidden) for name, (dtype, planes) in shapes.items()
+        }
+        return written | {"carried": outputs["carried"][:, :, :slots]}
+
+    def _choose(self, groups: int, batch: int, hidden: int, parameters: int) -> "_Call":
+        core = self.core
+
+        def source(header: str, passes: Passes) -> str:
+            return f'#include "rnn/{header}"\n#include "rnn/traced.h"\n' + emit_step(
+                core, passes, parameters, self._stored_as
+            )
+
+        def for_cuda(passes: Passes, header: str, kernel: str, dtype: Any, lanes: int, *options: int) -> Binary:
+            sweep = f"jaxgrad::rnn::TracedSweep<jaxgrad::rnn::Step, jaxgrad::rnn::cuda::Lanes<{'jaxgrad::' * (dtype.itemsize == 2)}{TYPES[dtype.name]}, {lanes}>>"
+            name = f"jaxgrad::rnn::cuda::{kernel}<{', '.join([sweep, *(str(int(x)) for x in options)])}>"
+            return binaries.compile_for_cuda(source(f"cuda/{header}.cuh", passes), name, _architecture(), _HEADERS)
+
+        if self.platform == "cuda" and core.products:
+            passes = cut_into_passes(core, self.routine, sums_inline=True)
+            for fits_helpers in (True, False):
+                problem = self._problem(passes, groups, batch, hidden, fits_helpers)
+                plan = native.plan(problem, devices.gpu_limits()[0], _Schedule[self.schedule])
+                if plan.schedule == _Schedule.stepwise:
+                    break
+                options = plan.schedule == _Schedule.grid, plan.helpers
+                binary = for_cuda(passes, "persistent", "persistent_sweep", core.product_type, 2, *options)
+                if not (plan.helpers and binary.spilled_bytes):
+                    return _Call(plan.schedule, passes, binary, 2, plan.helpers, problem.scratch_bytes)
+            if self.schedule not in ("any", "stepwise") and devices.cuda_devices() and groups * batch:
+                raise ValueError(f"scan: the {self.schedule} schedule does not fit this problem and GPU")
+
+        passes = cut_into_passes(core, self.routine, sums_inline=False)
+        schedule, kernel = (
+            (_Schedule.stepwise, "stepwise_pass") if core.has_exchange else (_Schedule.unitwise, "unitwise_sweep")
+        )
+        if self.platform == "cpu":
+            text = source("cpu/traced.h", passes) + _CPU_ENTRY.format(real=TYPES[core.real.name], kernel=kernel)
+            return _Call(schedule, passes, binaries.compile_for_cpu(text, "sweep", _HEADERS), 1)
+        if core.has_exchange:
+            return _Call(schedule, passes, for_cuda(passes, "stepwise", kernel, core.real, 2), 2)
+        lanes, ahead = self._unitwise_tuning(groups * batch * hidden, hidden)
+        return _Call(schedule, passes, for_cuda(passes, "unitwise", kernel, core.real, lanes, ahead), lanes)
+
+    def _unitwise_tuning(self, units: int, hidden: int) -> tuple[int, int]:
+        """The units of a thread, and the steps that it loads ahead: with many threads, few are enough."""
+        routine, fills_gpu = self.routine, units >= 2 * _FULL_GPU_THREADS
+        lanes = 2 if fills_gpu and hidden % 2 == 0 else 1
+        words = 1 + sum(stream.planes * -(-lanes * stream.dtype.itemsize // 4) for stream in routine.reads)
+        nodes = lanes * len(ancestors([*routine.nexts, *(x for planes in routine.writes.values() for x in planes)]))
+        most = min(
+            _FETCHED_WORDS // words,
+            _UNROLLED_NODES // nodes,
+            16 * _FULL_GPU_THREADS // max(units, 1) // 2 + 2,
+            self.steps,
+        )
+        return lanes, 2 ** int(math.log2(max(most, 1)))
+
+    def _problem(self, passes: Passes, groups: int, batch: int, hidden: int, fits_helpers: bool) -> Any:
+        return native.Problem(
+            layers=groups,
+            batch=batch,
+            steps=self.steps * len(passes.stages),
+            hidden=hidden,
+            sums=passes.sums,
+            sent=passes.sent,
+            carried=passes.carried,
+            element_bytes=self.core.product_type.itemsize,
+            backward=self.routine.backward,
+            precise=self._is_precise,
+            fits_helpers=fits_helpers,
+            totals=passes.totals,
+            totals_a_step=len(passes.inline) / len(passes.stages),
+        )
+
+    @property
+    def _is_precise(self) -> bool:
+        return self.core.is_precise and self.core.product_type == jnp.float32
+
+    def _attributes(self, call: "_Call", hidden: int, parameters: int, has_flags: bool) -> dict[str, Any]:
+        passes, core = call.passes, self.core
+
+        def listed(streams: Any) -> list[int]:
+            return [n for stream in streams for n in (stream.planes, self._stored_as(stream.dtype).itemsize)]
+
+        numbers = {
+            "schedule": call.schedule.value,
+            "steps": self.steps,
+            "units": min(core.axes.frame.units, hidden),
+            "lanes": call.lanes,
+            "parameters": parameters,
+            "sums": passes.sums,
+            "sent": passes.sent,
+            "carried": passes.carried,
+            "stages": len(passes.stages),
+            "totals": passes.totals,
+            "exchanges": len(passes.inline),
+            "element_bytes": core.product_type.itemsize,
+            "real_bytes": core.real.itemsize,
+            "reads": listed(self.routine.reads),
+            "writes": listed(self.routine.writes),
+        }
+        flags = {"reverse": self.reverse, "backward": self.routine.backward, "precise": self._is_precise}
+        flags |= {"helpers": call.helpers, "reads_flags": has_flags}
+        binary = {"binary": call.binary.code, "digest": call.binary.digest, "entry": call.binary.entry}
+        return {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()} | flags | binary
+
+    def _stepwise(
+        self,
+        passes: Passes,
+        operands: dict[str, Any],
+        results: dict[str, Any],
+        weights: Any,
+        attributes: dict[str, Any],
+    ) -> Arrays:
+        """XLA does each exchange, and a kernel the rest, in place in the whole sequence's buffers."""
+        groups, batch, _, hidden = results["carried"].shape
+        sent = jax.ShapeDtypeStruct((groups, batch, passes.sent * hidden), self.core.real)
+        outputs = results | {"pass": jax.ShapeDtypeStruct((), jnp.int32), "sent": sent}
+        run_pass = functools.partial(invoke, "scan", results=outputs, **attributes)
+        exchanges = [stage.sends if self.routine.backward else stage.arrived for stage in passes.stages]
+        in_place = {f"old_{name}": name for name in results}
+
+        def step(last: Arrays, _: None) -> tuple[Arrays, None]:
+            for exchange in exchanges:
+                sums = self._exchange(exchange, last["sent"].reshape(groups, batch, passes.sent, hidden), weights)
+                sums = jnp.pad(sums, [(0, 0), (0, 0), (0, passes.sums * hidden - sums.shape[-1])])
+                old = {name: last[result] for name, result in in_place.items()}
+                last = run_pass({**operands, "pass": last["pass"], "sums": sums, **old}, aliases=in_place)
+            return last, None
+
+        unroll = -(-8 // len(exchanges)) if self.platform == "cuda" else 1
+        return jax.lax.scan(step, run_pass({**operands, "pass": None, "sums": None}), length=self.steps, unroll=unroll)[
+            0
+        ]
+
+    def _exchange(self, exchange: Exchange, sent: jax.Array, weights: Any) -> jax.Array:
+        """From `[groups, batch, planes, hidden]` to the first planes of the sums, flat."""
+        core, (groups, batch, _, hidden) = self.core, sent.shape
+        if exchange.product is None:
+            values, units = sent[:, :, : len(exchange.sent)], core.axes.frame.units
+            sums = values.sum(-1, keepdims=True)
+            distances = values[:, :, : exchange.spreads, :units] - sums[:, :, : exchange.spreads] / units
+            totals = jnp.concatenate([sums, jnp.square(distances).sum(-1, keepdims=True)], axis=2)
+            return jnp.broadcast_to(totals, (*totals.shape[:-1], hidden)).reshape(
+                groups, batch, totals.shape[2] * hidden
+            )
+
+        product, first = core.products[exchange.product], exchange.product * len(core.products[0].columns) * hidden
+        rows, columns = slice(product.rows * hidden), slice(first, first + len(product.columns) * hidden)
+        operand = jax.lax.collapse(sent, 2)[..., columns if self.routine.backward else rows].astype(weights.dtype)
+        sums = jnp.einsum(
+            "gbc,grc->gbr" if self.routine.backward else "gbr,grc->gbc",
+            operand,
+            weights[:, rows, columns],
+            precision=core.precision,
+            preferred_element_type=core.real,
+        )
+        return jnp.pad(sums, [(0, 0), (0, 0), (0 if self.routine.backward else first, 0)])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    schedule: Any
+    passes: Passes
+    binary: Binary
+    lanes: int
+    helpers: bool = False
+    scratch_bytes: int | None = None  # of the persistent schedules

@@ -1,0 +1,214 @@
+"""Any recurrent step, written in plain JAX, as a kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxgrad._arrays import usual_promotion
+from jaxgrad._checks import Checks
+from jaxgrad._compiler import jaxprs
+from jaxgrad._compiler.core import Core, find_core
+from jaxgrad._compiler.finding import holds_scan, run_with, scans_in
+from jaxgrad._compiler.hoisting import steps_a_chunk
+from jaxgrad._compiler.jaxprs import Loop
+from jaxgrad._compiler.program import Unfit
+from jaxgrad._ffi import devices
+from jaxgrad._ffi.rnn import force_schedule
+from jaxgrad._ffi.scan import FusedScan
+from jaxgrad._transforms.folding import call_refolding
+from jaxgrad._transforms.implementation import Implementation, resolve
+from jaxgrad._transforms.operation import apply
+
+Carry = TypeVar("Carry")
+
+_explaining = jax.make_user_context(False)
+
+
+def scan(
+    f: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    implementation: Implementation = None,
+) -> tuple[Carry, Any]:
+    """`jax.lax.scan`, with the step compiled into a kernel, forward and backward. The same inputs give the same bits.
+
+    The carry is rounded to its type at each step; within a step, values may be kept wider. `unroll` reaches only
+    `lax.scan`, where that is what runs.
+
+    Args:
+        implementation: `None` takes a kernel on CUDA if the step fits, and otherwise `lax.scan`; `explain_scans` tells
+            which. `"kernel"` raises if the step does not fit, and on the CPU needs a C++ compiler. `"reference"` is
+            `lax.scan`.
+    """
+    return _with_fused_scans(Checks("scan"), implementation, lambda: jax.lax.scan(f, init, xs, length, reverse, unroll))
+
+
+def fuse_scans(fn: Callable[..., Any], *, implementation: Implementation = None) -> Callable[..., Any]:
+    """`fn`, with every `lax.scan` that it traces run as `scan`. Put it inside `grad`.
+
+    `fn` must be pure, as for `jit`. Arguments that are not arrays are left alone. With `"kernel"`, every scan that
+    holds no other must fit.
+    """
+    check = Checks("fuse_scans")
+    check.implementation(implementation)
+    if not callable(fn):
+        raise check.error("fn", "a function", type(fn).__name__, TypeError)
+
+    @functools.wraps(fn, updated=())
+    def fused(*arguments: Any, **keywords: Any) -> Any:
+        return _with_fused_scans(check, implementation, lambda: fn(*arguments, **keywords))
+
+    return fused
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    fused: bool
+    """Whether the step fits, whatever the machine."""
+    reason: str | None
+    """Why it does not."""
+    source: str
+    """The scan's `file:line`."""
+
+    def __str__(self) -> str:
+        return f"{self.source}: " + ("fused" if self.fused else f"not fused, because {self.reason}.")
+
+
+class Report(list[Explanation]):
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "no scans"
+
+
+def explain_scans(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> Report:
+    """For each scan that `fn` traces, whether it can be fused, and if not what to change. It runs nothing.
+
+    An argument may be a `jax.ShapeDtypeStruct`.
+    """
+    # `fn` too is rebuilt inside the trace, in case it is a module that changes its own state.
+    leaves, tree = jax.tree.flatten((fn, arguments, keywords))
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | jax.ShapeDtypeStruct)}
+
+    def call(arrays: dict[int, jax.Array]) -> None:
+        fn, arguments, keywords = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
+        fn(*arguments, **keywords)
+
+    reasons: dict[JaxprEqn, str | None] = {}
+
+    def examine(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        found = _core_or_reason(Loop.of(equation))
+        reasons[equation] = found if isinstance(found, str) else None
+        return jaxprs.bind(equation, operands)
+
+    with _explaining(True), jax.disable_jit(False):
+        jaxpr = jax.make_jaxpr(call)(arrays)
+        jax.make_jaxpr(functools.partial(run_with, examine, jaxpr))(*jaxpr.in_avals)
+
+    def explain(equation: JaxprEqn) -> Explanation:
+        outer = "its step holds another scan. Only the innermost scan can be fused"
+        hidden = "it is inside a function with a custom derivative. Call `jg.scan` there"
+        reason = outer if holds_scan(equation) else reasons.get(equation, hidden)
+        return Explanation(reason is None, reason, jaxprs.user_line(equation))
+
+    return Report(map(explain, scans_in(jaxpr.eqns)))
+
+
+def _with_fused_scans(check: Checks, implementation: Implementation, run: Callable[[], Any]) -> Any:
+    check.implementation(implementation)
+    implementation = resolve(implementation)
+    is_plain = implementation is None and (jax.config.jax_disable_jit or not devices.cuda_devices())
+    if is_plain or implementation == "reference" or _explaining.value:
+        return run()
+
+    leaves: list[Any] = []
+    tree = None
+
+    def traced() -> list[Any]:
+        nonlocal tree
+        found, tree = jax.tree.flatten(run())
+        leaves.extend(None if isinstance(x, jax.Array) else x for x in found)
+        return [x for x in found if isinstance(x, jax.Array)]
+
+    def run_scan(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        found = _core_or_reason(Loop.of(equation))
+        if isinstance(found, Core):
+            return _fused(FusedScan(Loop.of(equation), found, force_schedule.value), implementation, *operands)
+        if implementation == "kernel":
+            raise ValueError(f"{check.op}: the scan at {jaxprs.user_line(equation)} cannot be fused, because {found}.")
+        return jaxprs.bind(equation, operands)
+
+    with jax.disable_jit(False):
+        results = iter(run_with(run_scan, jax.make_jaxpr(traced)()))
+    return jax.tree.unflatten(tree, [jnp.asarray(next(results)) if x is None else x for x in leaves])
+
+
+def _core_or_reason(loop: Loop) -> Core | str:
+    if not isinstance(loop.length, int):
+        return "its length is symbolic"
+    return _analysed(dataclasses.replace(loop, length=1, reverse=False, unroll=1))
+
+
+@functools.lru_cache
+@usual_promotion()
+def _analysed(loop: Loop) -> Core | str:
+    try:
+        return find_core(loop)
+    except Unfit as reason:
+        return str(reason)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@usual_promotion()
+def _fused(op: FusedScan, implementation: Implementation, *operands: jax.Array) -> Sequence[jax.Array]:
+    def refold(axes: Sequence[int | None], *operands: jax.Array) -> Sequence[jax.Array] | None:
+        """`vmap` of the plain loop is a loop with a wider step, which is compiled in its turn."""
+        jaxpr = jax.make_jaxpr(jax.vmap(op.loop.run, tuple(axes)))(*operands)
+        (loop,) = (Loop.of(equation) for equation in jaxpr.eqns if equation.primitive.name == "scan")
+        if isinstance(core := _core_or_reason(loop), str):
+            return None
+        wider = FusedScan(loop, core, op.schedule)
+        return run_with(lambda _, operands: _fused(wider, implementation, *operands), jaxpr, *operands)
+
+    if op.loop.length == 0:
+        return op.loop.run(*operands)
+    return call_refolding(functools.partial(_by_chunks, op, implementation), refold, operands)
+
+
+def _by_chunks(op: FusedScan, implementation: Implementation, *operands: jax.Array) -> list[jax.Array]:
+    loop = op.loop
+    constants, carry, xs = loop.split(operands)
+
+    def run(steps: int, carry: list[jax.Array], xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        operands = [*constants, *carry, *xs]
+        inputs = [x if jnp.issubdtype(x.dtype, jnp.floating) else None for x in operands]
+        others = [x if y is None else None for x, y in zip(operands, inputs, strict=True)]
+        results = apply(
+            dataclasses.replace(op, loop=dataclasses.replace(loop, length=steps)), implementation, inputs, others
+        )
+        return results[: loop.carries], results[loop.carries :]
+
+    steps = steps_a_chunk(op.core, loop.length)
+    if steps == loop.length:
+        carry, ys = run(steps, carry, xs)
+        return [*carry, *ys]
+
+    chunks, odd = divmod(loop.length, steps)
+    # The odd steps come last, which in reverse is at the start.
+    even, rest = (
+        (slice(odd, None), slice(odd)) if loop.reverse else (slice(chunks * steps), slice(chunks * steps, None))
+    )
+    cut = [x[even].reshape(chunks, steps, *x.shape[1:]) for x in xs]
+    carry, ys = jax.lax.scan(functools.partial(run, steps), carry, cut, chunks, loop.reverse)
+    ys = [jax.lax.collapse(y, 0, 2) for y in ys]
+    if odd:
+        carry, last = run(odd, carry, [x[rest] for x in xs])
+        ys = [jnp.concatenate(pair[:: -1 if loop.reverse else 1]) for pair in zip(ys, last, strict=True)]
+    return [*carry, *ys]
