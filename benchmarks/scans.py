@@ -141,6 +141,8 @@ def case(name: str, kind: str, shape: tuple[int, int, int], dtype: str) -> Case:
         reference=functools.partial(run, jax.lax.scan, cell, unroll=1),
         peers=peers | ({"associative scan": associative_min_gru} if kind == "min-gru" else {}),
         peer_dtypes=(dtype,),
+        # Another order of a sum moves a spike now and then, and with it all that follow in its sequence.
+        tolerance=0.25 if kind == "adaptive-lif" else None,
     )
 
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 Tree = TypeVar("Tree")
 Arrays = dict[str, jax.Array]
 
+ALIGNED_DEPTH = 8  # XLA's fastest products need rows of a multiple of 16 bytes
+
 
 def wide(dtype: Any) -> Any:
     """The type of sums and carried state: at least float32."""

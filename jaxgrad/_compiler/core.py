@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._checks import FLOATS
-from jaxgrad._compiler.axes import Axes
+from jaxgrad._compiler.axes import Axes, finest, size_of
 from jaxgrad._compiler.jaxprs import Loop
 from jaxgrad._compiler.nodes import BOOL, Node, Nodes, ancestors, reached
 from jaxgrad._compiler.planes import Planes
@@ -70,6 +70,35 @@ class Core:
     @functools.cached_property
     def has_exchange(self) -> bool:
         return bool(self.products) or any(x.op == "sum" for x in self.order)
+
+    @functools.cached_property
+    def projections(self) -> dict[Value, Call]:
+        """The inputs that are `rows @ weights`, with just the batch on the left, and so can be made in place."""
+        frame, found = self.axes.frame, {}
+        for x in self.leaves("input", "ahead"):
+            if not (isinstance(x, Value) and (call := x.maker) and call.name == "dot_general"):
+                continue
+            rows, weights = call.inputs
+            own = len(rows.shape) - 1
+            is_plain = [list(map(list, pair)) for pair in call.options["dimension_numbers"]] == [[[own], [0]], [[], []]]
+            has_units = self.has_exchange and size_of(frame.width_of(self.axes.factors(x))) == frame.units
+            if (
+                is_plain
+                and has_units
+                and weights not in self.split.varying
+                and set(finest(self.axes.of(x)[:own])) == set(frame.batch)
+            ):
+                found[x] = call
+        return found
+
+    @property
+    def operands(self) -> list[Value]:
+        """What is packed for the kernel."""
+        return list(
+            dict.fromkeys(
+                y for x in self.sources for y in (self.projections[x].inputs if x in self.projections else [x])
+            )
+        )
 
     @property
     def precision(self) -> jax.lax.Precision:

@@ -1,12 +1,14 @@
 """Writes the C++ of a step, as `src/rnn/traced.h` describes it. Only numbers come from the user's program."""
 
+import collections
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxgrad._compiler.core import Core
-from jaxgrad._compiler.nodes import ARITHMETIC, BOOL, DECISIONS, EXCHANGES, LOGIC, Node, ancestors, reached
+from jaxgrad._compiler.nodes import ARITHMETIC, BOOL, DECISIONS, EXCHANGES, KINKS, LOGIC, Node, ancestors, reached
 from jaxgrad._compiler.passes import Passes, Stage
+from jaxgrad._compiler.routines import Routine
 
 TYPES = {"bfloat16": "BFloat16", "float16": "Half", "float32": "float", "float64": "double"}
 _FORMS = ARITHMETIC | DECISIONS | LOGIC | {"narrow": "{0}", "stop_gradient": "{0}"}
@@ -15,12 +17,12 @@ _STEP = """
 namespace jaxgrad::rnn {{
 
 template <class Lanes>
-struct Step {{
+struct {name} {{
   using V = typename Lanes::V;
   using Real = {real};
   using Sizes = SweepSizes<{backward}, {sums}, {sent}, {carried}, {stages}, {totals}>;
   static constexpr int kParameters = {parameters}, kFed = {fed}, kRead = {read};
-  static constexpr bool kReadsFlags = {flags};
+  static constexpr bool kReadsFlags = {flags}, kIsPadded = {padded};
 
   struct Held {{
 {held}
@@ -56,16 +58,22 @@ struct Step {{
 """
 
 
-def emit_step(core: Core, passes: Passes, parameters: int, stored_as: Callable[[Any], Any]) -> str:
+def step_name(routine: Routine) -> str:
+    """As a profile shows it."""
+    return "BackwardSweepStep" if routine.backward else "ForwardSweepStep"
+
+
+def emit_step(core: Core, passes: Passes, hidden: int, parameters: int, stored_as: Callable[[Any], Any]) -> str:
     """`stored_as` gives the type that the handler has a stream of some type in."""
     routine = passes.routine
+    fused = _fused_products(routine)
 
     def plane(streams: Sequence[Any], stream: int, index: int) -> str:
-        return f"Plane<{TYPES[stored_as(streams[stream].dtype).name]}, {stream}, {streams[stream].planes}, {index}>{{}}"
+        return f"Plane<{TYPES[stored_as(streams[stream].dtype).name]}, {stream}, {streams[stream].planes}, {index}, {hidden}>{{}}"
 
     keys, reads = [stream.key for stream in routine.reads], {}  # type: ignore[var-annotated]
     writers = [
-        _StageWriter(stage, lambda x: reads.setdefault((keys.index(x.detail[0]), x.detail[1]), len(reads)))
+        _StageWriter(stage, fused, lambda x: reads.setdefault((keys.index(x.detail[0]), x.detail[1]), len(reads)))
         for stage in passes.stages
     ]
     written = [[f"f({plane(list(routine.writes), *place)}, {v});" for place, v in w.written.items()] for w in writers]
@@ -74,6 +82,7 @@ def emit_step(core: Core, passes: Passes, parameters: int, stored_as: Callable[[
         for (s, _), i in reads.items()
     )
     return _STEP.format(
+        name=step_name(routine),
         real=TYPES[core.real.name],
         backward=int(routine.backward),
         sums=passes.sums,
@@ -85,6 +94,7 @@ def emit_step(core: Core, passes: Passes, parameters: int, stored_as: Callable[[
         fed=core.products[0].rows if core.products else 0,
         read=len(reads),
         flags=int(any(w.reads_flags for w in writers)),
+        padded=int(hidden > core.axes.frame.units),
         held=_indented(held, 4),
         values=max(w.counts["v"] for w in writers) + 1,
         bools=max(w.counts["b"] for w in writers) + 1,
@@ -95,6 +105,19 @@ def emit_step(core: Core, passes: Passes, parameters: int, stored_as: Callable[[
         settle=_by_stage(w.settle for w in writers),
         each_written=_by_stage(written),
     )
+
+
+def _fused_products(routine: Routine) -> set[Node]:
+    """The products that join their one sum in an `fma`.
+
+    None leads to a decision, which the backward step may work out again, and must find as the forward step did.
+    """
+    order = ancestors([*routine.nexts, *routine.sent, *(x for planes in routine.writes.values() for x in planes)])
+    decisive = set(ancestors(y for x in order if x.op in KINKS for y in x.operands))
+    uses = collections.Counter(y for x in order for y in x.operands)
+    sums = (x for x in order if x.op in ("add", "sub") and x not in decisive)
+    products = ([y for y in x.operands if y.op == "mul" and uses[y] == 1][-1:] for x in sums)
+    return {y for chosen in products for y in chosen}
 
 
 def _indented(lines: Iterable[str], spaces: int) -> str:
@@ -121,8 +144,9 @@ def _for_lanes(lines: Sequence[str]) -> list[str]:
 
 
 class _StageWriter:
-    def __init__(self, stage: Stage, read_index: Callable[[Node], int]) -> None:
+    def __init__(self, stage: Stage, fused: set[Node], read_index: Callable[[Node], int]) -> None:
         self._stage, self._read_index = stage, read_index
+        self._fused = fused - stage.given.keys()
         self._names: dict[Node, str] = {}
         self.counts, self.reads_flags = {"v": 0, "b": 0}, False
 
@@ -190,6 +214,10 @@ class _StageWriter:
         if x.op in ("carry", "parameter"):
             return f"{'carry' if x.op == 'carry' else 'parameters'}[{x.detail}][l]"
         operands = [self._name(y) for y in x.operands]
+        if product := next((y for y in x.operands if y in self._fused), None):  # the compiler drops it, if unused
+            (a, b), is_first = map(self._name, product.operands), product is x.operands[0]
+            signs = ("", "") if x.op == "add" else ("", "-") if is_first else ("-", "")
+            return f"fma({signs[0]}{a}, {b}, {signs[1]}{operands[is_first]})"
         if x.op == "stored":
             return f"round_to<{TYPES[x.dtype.name]}>(Real({operands[0]}))"
         if x.op == "tanh" and x.dtype.itemsize == 2:

@@ -9,8 +9,8 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jaxgrad._compiler import jaxprs
 
-# From a `scan` that holds no other, and its operands, to its results.
-RunScan = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+# From a `scan` that holds no other, as it is and as a loop, and its operands, to its results.
+RunScan = Callable[[JaxprEqn, jaxprs.Loop, list[Any]], Sequence[Any]]
 
 # The parameters that hold each primitive's jaxprs.
 _NESTS = {
@@ -45,15 +45,21 @@ def run_with(run_scan: RunScan, jaxpr: Any, *arguments: Any) -> list[Any]:
         return atom.val if isinstance(atom, Literal) else arrays[atom]
 
     for equation in jaxpr.eqns:
-        arrays.update(zip(equation.outvars, _run(run_scan, equation, [read(x) for x in equation.invars]), strict=True))
+        arrays.update(
+            zip(equation.outvars, _run(run_scan, equation, jaxpr.eqns, [read(x) for x in equation.invars]), strict=True)
+        )
     return [read(x) for x in jaxpr.jaxpr.outvars]
 
 
-def _run(run_scan: RunScan, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def _run(run_scan: RunScan, equation: JaxprEqn, neighbours: Sequence[JaxprEqn], operands: list[Any]) -> Sequence[Any]:
     name, options = equation.primitive.name, equation.params
     if name not in _NESTS or not holds_scan(equation):
         with equation.ctx.manager:
-            return run_scan(equation, operands) if name == "scan" else jaxprs.bind(equation, operands)
+            return (
+                run_scan(equation, jaxprs.Loop.of(equation, neighbours), operands)
+                if name == "scan"
+                else jaxprs.bind(equation, operands)
+            )
     if name == "shard_map":
         return jaxprs.shard_map_like(equation, functools.partial(run_with, run_scan, options["jaxpr"]), operands)
 

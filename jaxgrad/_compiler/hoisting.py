@@ -28,14 +28,14 @@ def run_around(core: Core, loop: Loop, operands: Sequence[Any], run_core: RunCor
 
     # In one go, so that a custom rule is called once, and gets its whole cotangent.
     after = calls_behind(split.ys, lambda x: x in core.outputs or x not in split.on_state)
-    needed = [*core.sources, *split.ys, *(x for call in after for x in call.inputs)]
+    needed = [*core.sources, *core.operands, *split.ys, *(x for call in after for x in call.inputs)]
     needed = [x for x in dict.fromkeys(needed) if x not in split.on_state]
     fixed |= _evaluated([x for x in needed if x not in split.varying], fixed)
     stacked = _for_all_steps([x for x in needed if x in split.varying], fixed, stacked | counts, loop.length)
 
     first = {x: array[-loop.reverse] for x, array in stacked.items()}
     starts = _evaluated([slot.start[0] for slot in core.slots], fixed | first | carries)
-    states, outputs = run_core({x: (fixed | stacked)[x] for x in core.sources}, starts)
+    states, outputs = run_core({x: (fixed | stacked)[x] for x in core.operands}, starts)
     ys = _for_all_steps(split.ys, fixed, stacked | outputs, loop.length)
     return [*(_typed_as(x, (finals | states)[x]) for x in split.carries), *(_typed_as(y, ys[y]) for y in split.ys)]
 

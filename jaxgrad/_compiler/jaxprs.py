@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 _OWN_FOLDERS = tuple(f"{folder}/" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 _FRAMEWORKS = ("/flax/", "/equinox/", "/haiku/", "/keras/", "/contextlib.py")
@@ -23,9 +23,10 @@ class Loop:
     length: int
     reverse: bool
     unroll: int
+    time_major: bool = True  # whether `xs` and `ys` are likely to lie in memory as they are given
 
     @staticmethod
-    def of(equation: JaxprEqn) -> "Loop":
+    def of(equation: JaxprEqn, neighbours: Sequence[JaxprEqn] = ()) -> "Loop":
         """The parameters that count the operands differ between versions, but their ranks tell them apart in all."""
         body, options = equation.params["jaxpr"], [equation.params[name] for name in ("length", "reverse", "unroll")]
 
@@ -35,7 +36,16 @@ class Loop:
             )
 
         carries = unstacked(equation.outvars, body.out_avals)
-        return Loop(body, unstacked(equation.invars, body.in_avals) - carries, carries, *options)
+        ends = [x for x in (*equation.invars, *equation.outvars) if isinstance(x, Var)]
+        moves = (
+            each for each in neighbours if each.primitive.name == "transpose" and each.params["permutation"][0] != 0
+        )
+        is_moved = any(
+            x is y and x.aval.ndim > 2 for each in moves for x in (*each.invars, *each.outvars) for y in ends
+        )
+        return Loop(
+            body, unstacked(equation.invars, body.in_avals) - carries, carries, *options, time_major=not is_moved
+        )  # type: ignore[misc]
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         ends = self.constants + self.carries

@@ -50,6 +50,8 @@ DECISIONS = {
     "round": "round({0})",
     "round_to_even": "rint({0})",
 }
+# Those, and the operations whose derivatives jump.
+KINKS = (*DECISIONS, "max", "min", "clamp", "rem")
 LOGIC = {"and": "{0} && {1}", "or": "{0} || {1}", "xor": "{0} != {1}", "not": "!{0}", "number": "Real({0})"}
 # Besides those, and the leaves:
 #   narrow, stored  the operand as a narrower type: the first may be kept wider, and the second is rounded
@@ -97,7 +99,11 @@ class Nodes:
                 return self.literal(_FOLDS[op](*(np.float64(x.detail) for x in operands)), dtype)
         if op == "select" and (operands[0].op == "literal" or operands[1] is operands[2]):
             return operands[1 if operands[0].op != "literal" or operands[0].detail else 2]
-        if op in ("mul", "div") and operands[1].is_number(1):
+        if (
+            op == "div" and operands[1].op == "literal" and 2.0**-100 < abs(operands[1].detail) < 2.0**100
+        ):  # as XLA does
+            return self.make("mul", operands[0], self.literal(1 / operands[1].detail, wide(dtype)), dtype=dtype)
+        if op == "mul" and operands[1].is_number(1):
             return operands[0]
         if op == "mul" and operands[0].is_number(1):
             return operands[1]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import pad_axis, spread
+from jaxgrad._arrays import ALIGNED_DEPTH, pad_axis, round_up, spread
 from jaxgrad._compiler.axes import Factor, finest, size_of
 from jaxgrad._compiler.core import Core
 from jaxgrad._compiler.program import Call, Value
@@ -46,6 +46,29 @@ class Packing:
     def pack(self, value: Value, x: jax.Array, dtype: Any, *, timed: bool = False, shared: bool = False) -> jax.Array:
         own, kernels = self._layouts(value, timed, shared)
         return pad_axis(_arranged(jnp.asarray(x).astype(dtype), sum(own, []), kernels), -1, self.hidden)  # noqa: RUF017
+
+    def project(self, value: Value, rows: jax.Array, weights: jax.Array, time_major: bool) -> jax.Array:
+        """What `pack` makes of `rows @ weights`. Padding and arranging the operands spares a pass over the result."""
+        axes, frame, options = self.core.axes, self.core.axes.frame, self.core.projections[value].options
+        time, depth = [("time", Factor(self.steps))], [("depth", Factor(len(weights)))]
+        batch, groups, own = [_named([f]) for f in frame.batch], [_named([f]) for f in frame.groups], rows.ndim - 2
+        outer = [time, *batch] if time_major else [*batch, time]
+        rows = _arranged(rows, [*time, *_named(finest(axes.of(value)[:own])), *depth], [*outer, depth])
+        columns = finest(axes.of(value)[own:])
+        inner = _named([f for f in columns if f.is_plane]), _named(frame.width_of(columns))
+        weights = pad_axis(_arranged(weights, [*depth, *_named(columns)], [depth, *groups, *inner]), -1, self.hidden)
+
+        aligned = round_up(len(weights), ALIGNED_DEPTH)
+        product = jax.lax.dot_general(
+            pad_axis(rows, -1, aligned),
+            jax.lax.collapse(pad_axis(weights, 0, aligned), 1),
+            (([len(outer)], [0]), ([], [])),
+            options["precision"],
+            options["preferred_element_type"],
+        )
+        order = [*outer, *groups]
+        product = product.reshape(*rows.shape[:-1], *weights.shape[1:])
+        return product.transpose(*map(order.index, (*groups, *batch, time)), len(order), len(order) + 1)
 
     def unpack(self, value: Value, x: jax.Array, *, timed: bool = False) -> jax.Array:
         own, kernels = self._layouts(value, timed, False)

@@ -239,8 +239,12 @@ class Planes:
             return make("mul", make("sub", x, y), make("sub", x, y))
 
         own = self._nodes.total(values)
-        offset = squared(make("div", self._nodes.over_units("sum", own), self._nodes.literal(count, wide)), centre)
-        parts = [times(self._nodes.over_units("spread", own), 1 / len(values)), times(offset, count)]
+        mean, parts = (
+            times(self._nodes.over_units("sum", own), 1 / count),
+            [times(self._nodes.over_units("spread", own), 1 / len(values))],
+        )
+        if mean is not centre:
+            parts.append(times(squared(mean, centre), count))
         if len(values) > 1:
             parts.append(
                 self._nodes.over_units(

@@ -21,6 +21,9 @@ class Value:
     known: Any = None  # the array, for a literal or a constant of the jaxpr
     maker: "Call | None" = None
 
+    def __repr__(self) -> str:
+        return f"{self.maker.name if self.maker else 'given'} {self.aval.str_short(True)}"
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.aval.shape

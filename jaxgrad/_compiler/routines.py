@@ -12,7 +12,7 @@ from jaxgrad._arrays import roomy
 from jaxgrad._checks import FLOATS
 from jaxgrad._compiler.core import Core
 from jaxgrad._compiler.derivative import cheapest_cut, is_exchanged, plain_values, pull_back
-from jaxgrad._compiler.nodes import BOOL, DECISIONS, Node, ancestors, reached
+from jaxgrad._compiler.nodes import BOOL, DECISIONS, KINKS, Node, ancestors, reached
 from jaxgrad._compiler.program import Value, calls_behind, downstream
 from jaxgrad._compiler.rules import CUTS, RESHAPES
 
@@ -152,7 +152,7 @@ class Training:
         )
         needed = {y for x in late for y in x.operands if y not in late} | (set(gradients) - late)
         # From rounded values, a decision could go the other way than it did.
-        decisions = [x for x in ancestors(needed) if x.op in (*DECISIONS, "max", "min", "clamp", "rem")]
+        decisions = [x for x in ancestors(needed) if x.op in KINKS]
         decisive = set(ancestors(y for x in decisions for y in x.operands))
 
         def storage(x: Node) -> Any:

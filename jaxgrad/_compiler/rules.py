@@ -24,6 +24,9 @@ class Rule:
     gradients: dict[int, Value]  # of the float inputs
     summed: set[Value]  # the values that follow a sum over what an input was broadcast along
 
+    def __repr__(self) -> str:
+        return str(self.call)
+
     @property
     def calls(self) -> list[Call]:
         return calls_behind([*self.plain, *self.forward, *self.gradients.values()])

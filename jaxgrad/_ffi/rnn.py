@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import live_steps, pad_axis, round_up, wide, without_padding
+from jaxgrad._arrays import ALIGNED_DEPTH, live_steps, pad_axis, round_up, wide, without_padding
 from jaxgrad._ffi.devices import BuiltOperation
 from jaxgrad._ffi.rnn_sweeps import HIDDEN_MULTIPLE, OUTPUTS, Sweep, sizes_of
 from jaxgrad._transforms.batching import Kernel
@@ -18,7 +18,6 @@ from jaxgrad.reference.rnn import Controls
 from jaxgrad.types import RNNWeights
 
 _DEAD, _CLEAR = 1, 2
-_ALIGNED_INPUT = 8  # XLA's fastest products need rows of a multiple of 16 bytes
 
 # `with force_schedule(name)` makes what is traced inside run "cluster", "grid" or "stepwise". For tests and benchmarks.
 force_schedule = jax.make_user_context("any")
@@ -135,7 +134,7 @@ class Recurrent(BuiltOperation):
 
     def _pack(self, inputs: Inputs) -> _Packed:
         gates, hidden, features = self.cell.gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
-        padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, _ALIGNED_INPUT)
+        padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, ALIGNED_DEPTH)
 
         def matrix(w: jax.Array, rows: int) -> jax.Array:
             columns = _pad_units(w.reshape(len(w), gates, hidden), padded)

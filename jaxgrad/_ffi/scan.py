@@ -157,6 +157,12 @@ class FusedScan(Operation):
             shift = [(1, -1, 0) if back else (-1, 1, 0), *[(0, 0, 0)] * len(x.shape)]
             return jax.lax.pad(sources[x], jnp.zeros((), x.dtype), shift) if kind == "ahead" else sources[x]
 
+        def stream(kind: str, x: Any, dtype: Any) -> jax.Array:
+            if x not in core.projections:
+                return packing.pack(x, over_time(kind, x), dtype, timed=True)
+            rows, weights = core.projections[x].inputs
+            return packing.project(x, over_time(kind, rows), sources[weights], self.loop.time_major).astype(dtype)
+
         def flag(node: Node) -> jax.Array:
             x, plane = node.detail
             if x is not LAST:
@@ -172,7 +178,7 @@ class FusedScan(Operation):
             held=stacked([node.detail for node in operands.held], sources),
             parameters=stacked([node.detail for node in operands.parameters], sources, shared=True),
             weights=packing.weights(sources) if core.products else None,
-            inputs=[packing.pack(s.key[1], over_time(*s.key), s.dtype, timed=True) for s in operands.inputs],
+            inputs=[stream(*s.key, s.dtype) for s in operands.inputs],
         )
         return packed, sum(flags[1:], flags[0]) if flags else None
 
@@ -185,7 +191,7 @@ class FusedScan(Operation):
         flags: Any,
         streams: dict[Any, jax.Array],
     ) -> Any:
-        sweep = scan_sweeps.Sweep(platform, self.core, routine, self.loop.length, self.loop.reverse, self.schedule)
+        sweep = scan_sweeps.Sweep(platform, self.core, routine, self.loop, self.schedule)
         carry = jnp.concatenate([x for x in initial if x is not None], -2)
         return sweep(carry, packed.parameters, packed.weights, flags, streams)
 
@@ -229,9 +235,9 @@ class FusedScan(Operation):
     def _weight_gradient(self, operand: jax.Array, d_columns: jax.Array) -> jax.Array:
         """`[groups..., rows · hidden, columns · hidden]`. The axes go back to their order in memory, which copies nothing."""
         groups, time = len(self.core.axes.frame.groups), operand.ndim - 3
-        order = (time, *range(groups, time), *range(groups), time + 1)
-        a, b = (jax.lax.collapse(x, time + 1).transpose(order) for x in (operand, d_columns))
-        summed, shared = tuple(range(time + 1 - groups)), tuple(range(time + 1 - groups, time + 1))
+        order = (time, *range(groups, time), *range(groups)) if self.loop.time_major else tuple(range(time + 1))
+        a, b = (jax.lax.collapse(x, time + 1).transpose(*order, time + 1) for x in (operand, d_columns))
+        summed, shared = ([order.index(i) for i in own] for own in ([i for i in order if i >= groups], range(groups)))
         return jax.lax.dot_general(a, b, ((summed, summed), (shared, shared)), self.core.precision)
 
     def _side_by_side(self, gradients: dict[int, jax.Array], weights: Any) -> jax.Array | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from jaxgrad._arrays import Arrays, vary_together
 from jaxgrad._compiler import binaries
 from jaxgrad._compiler.binaries import Binary
 from jaxgrad._compiler.core import Core
-from jaxgrad._compiler.emit import TYPES, emit_step
+from jaxgrad._compiler.emit import TYPES, emit_step, step_name
+from jaxgrad._compiler.jaxprs import Loop
 from jaxgrad._compiler.nodes import ancestors
 from jaxgrad._compiler.passes import Exchange, Passes, cut_into_passes
 from jaxgrad._compiler.routines import Routine
@@ -27,13 +27,15 @@ _HEADERS = Path(native.__file__).parent / "include"
 _Schedule = native.Schedule
 
 # Of the unitwise kernel: the registers for one batch of loads, and the operations that unrolling it may come to.
-_FETCHED_WORDS, _UNROLLED_NODES = 64, 1500
+_FETCHED_WORDS, _UNROLLED_NODES = 80, 1500
 _FULL_GPU_THREADS = 1 << 17
+# Helper warps leave the cells fewer registers. Beyond this, a step is compiled again without them.
+_HARMLESS_SPILL_BYTES = 48
 
 _CPU_ENTRY = """
 extern "C" __attribute__((visibility("default"))) void sweep(const void* a, const void* pass) {{
   using namespace jaxgrad::rnn;
-  using Sweep = TracedSweep<Step, cpu::Lanes<{real}>>;
+  using Sweep = TracedSweep<{step}, cpu::Lanes<{real}>>;
   cpu::{kernel}<Sweep>(*static_cast<const Sweep::Arguments*>(a), *static_cast<const PassArguments<{real}>*>(pass));
 }}
 """
@@ -60,8 +62,7 @@ class Sweep:
     platform: Platform
     core: Core
     routine: Routine
-    steps: int
-    reverse: bool
+    loop: Loop
     schedule: str
 
     def __call__(
@@ -78,7 +79,7 @@ class Sweep:
             self._run,
             shared=frozenset({"weights", "parameters"}),
             divisible={} if self.core.has_exchange else units,
-            time_major=frozenset({"flags", *reads, *writes}),
+            time_major=frozenset({"flags", *reads, *writes} if self.loop.time_major else ()),
             batch_rank=len(frame.batch),
             group_rank=len(frame.groups),
         )
@@ -91,7 +92,7 @@ class Sweep:
 
     def _run(self, arrays: Arrays) -> Arrays:
         groups, batch, slots, hidden = arrays["initial"].shape
-        rows = (self.steps, batch, groups)
+        rows = (groups, batch, self.loop.length)[:: -1 if self.loop.time_major else 1]
         shapes = {f"write{i}": (s.dtype, s.planes) for i, s in enumerate(self.routine.writes)}
         if self.platform == "shapes":
             return {name: jnp.zeros((*rows, planes, hidden), dtype) for name, (dtype, planes) in shapes.items()} | {
@@ -99,7 +100,7 @@ class Sweep:
             }
 
         parameters = arrays["parameters"].shape[1] if "parameters" in arrays else 0
-        call = self._choose(groups, batch, hidden, parameters)
+        call = self._choose(groups, batch, hidden, parameters, "flags" in arrays)
         spare = call.passes.carried - slots
         operands = {
             "initial": jnp.pad(arrays["initial"], [(0, 0), (0, 0), (0, spare), (0, 0)]),
@@ -132,17 +133,17 @@ class Sweep:
         }
         return written | {"carried": outputs["carried"][:, :, :slots]}
 
-    def _choose(self, groups: int, batch: int, hidden: int, parameters: int) -> "_Call":
+    def _choose(self, groups: int, batch: int, hidden: int, parameters: int, has_flags: bool) -> "_Call":
         core = self.core
 
         def source(header: str, passes: Passes) -> str:
             return f'#include "rnn/{header}"\n#include "rnn/traced.h"\n' + emit_step(
-                core, passes, parameters, self._stored_as
+                core, passes, hidden, parameters, self._stored_as
             )
 
-        def for_cuda(passes: Passes, header: str, kernel: str, dtype: Any, lanes: int, *options: int) -> Binary:
-            sweep = f"jaxgrad::rnn::TracedSweep<jaxgrad::rnn::Step, jaxgrad::rnn::cuda::Lanes<{'jaxgrad::' * (dtype.itemsize == 2)}{TYPES[dtype.name]}, {lanes}>>"
-            name = f"jaxgrad::rnn::cuda::{kernel}<{', '.join([sweep, *(str(int(x)) for x in options)])}>"
+        def for_cuda(passes: Passes, header: str, kernel: str, dtype: Any, lanes: int, *options: Any) -> Binary:
+            sweep = f"jaxgrad::rnn::TracedSweep<jaxgrad::rnn::{step_name(self.routine)}, jaxgrad::rnn::cuda::Lanes<{'jaxgrad::' * (dtype.itemsize == 2)}{TYPES[dtype.name]}, {lanes}>>"
+            name = f"jaxgrad::rnn::cuda::{kernel}<{', '.join([sweep, *(str(x).lower() if isinstance(x, bool) else str(x) for x in options)])}>"
             return binaries.compile_for_cuda(source(f"cuda/{header}.cuh", passes), name, _architecture(), _HEADERS)
 
         if self.platform == "cuda" and core.products:
@@ -152,10 +153,14 @@ class Sweep:
                 plan = native.plan(problem, devices.gpu_limits()[0], _Schedule[self.schedule])
                 if plan.schedule == _Schedule.stepwise:
                     break
-                options = plan.schedule == _Schedule.grid, plan.helpers
+                is_grid = plan.schedule == _Schedule.grid
+                team = ", ".join(
+                    map(str, (int(is_grid), passes.totals, plan.blocks, plan.units, core.axes.frame.units))
+                )
+                options = is_grid, plan.helpers, *[f"jaxgrad::rnn::cuda::TeamTotals<{team}>"] * (passes.totals > 0)
                 binary = for_cuda(passes, "persistent", "persistent_sweep", core.product_type, 2, *options)
-                if not (plan.helpers and binary.spilled_bytes):
-                    return _Call(plan.schedule, passes, binary, 2, plan.helpers, problem.scratch_bytes)
+                if not plan.helpers or binary.spilled_bytes <= _HARMLESS_SPILL_BYTES:
+                    return _Call(plan.schedule, passes, binary, 2, plan, problem.scratch_bytes)
             if self.schedule not in ("any", "stepwise") and devices.cuda_devices() and groups * batch:
                 raise ValueError(f"scan: the {self.schedule} schedule does not fit this problem and GPU")
 
@@ -164,32 +169,30 @@ class Sweep:
             (_Schedule.stepwise, "stepwise_pass") if core.has_exchange else (_Schedule.unitwise, "unitwise_sweep")
         )
         if self.platform == "cpu":
-            text = source("cpu/traced.h", passes) + _CPU_ENTRY.format(real=TYPES[core.real.name], kernel=kernel)
+            text = source("cpu/traced.h", passes) + _CPU_ENTRY.format(
+                step=step_name(self.routine), real=TYPES[core.real.name], kernel=kernel
+            )
             return _Call(schedule, passes, binaries.compile_for_cpu(text, "sweep", _HEADERS), 1)
         if core.has_exchange:
             return _Call(schedule, passes, for_cuda(passes, "stepwise", kernel, core.real, 2), 2)
-        lanes, ahead = self._unitwise_tuning(groups * batch * hidden, hidden)
+        lanes, ahead = self._unitwise_tuning(groups * batch * hidden, hidden, has_flags)
         return _Call(schedule, passes, for_cuda(passes, "unitwise", kernel, core.real, lanes, ahead), lanes)
 
-    def _unitwise_tuning(self, units: int, hidden: int) -> tuple[int, int]:
+    def _unitwise_tuning(self, units: int, hidden: int, has_flags: bool) -> tuple[int, int]:
         """The units of a thread, and the steps that it loads ahead: with many threads, few are enough."""
         routine, fills_gpu = self.routine, units >= 2 * _FULL_GPU_THREADS
         lanes = 2 if fills_gpu and hidden % 2 == 0 else 1
-        words = 1 + sum(stream.planes * -(-lanes * stream.dtype.itemsize // 4) for stream in routine.reads)
+        words = sum(stream.planes * -(-lanes * stream.dtype.itemsize // 4) for stream in routine.reads) + has_flags
         nodes = lanes * len(ancestors([*routine.nexts, *(x for planes in routine.writes.values() for x in planes)]))
-        most = min(
-            _FETCHED_WORDS // words,
-            _UNROLLED_NODES // nodes,
-            16 * _FULL_GPU_THREADS // max(units, 1) // 2 + 2,
-            self.steps,
-        )
-        return lanes, 2 ** int(math.log2(max(most, 1)))
+        # A power of two, so that few binaries serve all batch sizes.
+        enough = 2 << (4 * _FULL_GPU_THREADS // max(units, 1)).bit_length()
+        return lanes, max(1, min(_FETCHED_WORDS // max(words, 1), _UNROLLED_NODES // nodes, enough, 32))
 
     def _problem(self, passes: Passes, groups: int, batch: int, hidden: int, fits_helpers: bool) -> Any:
         return native.Problem(
             layers=groups,
             batch=batch,
-            steps=self.steps * len(passes.stages),
+            steps=self.loop.length * len(passes.stages),
             hidden=hidden,
             sums=passes.sums,
             sent=passes.sent,
@@ -214,9 +217,12 @@ class Sweep:
 
         numbers = {
             "schedule": call.schedule.value,
-            "steps": self.steps,
+            "steps": self.loop.length,
             "units": min(core.axes.frame.units, hidden),
+            "hidden": hidden,
             "lanes": call.lanes,
+            "blocks": call.plan.blocks if call.plan else 0,
+            "block_units": call.plan.units if call.plan else 0,
             "parameters": parameters,
             "sums": passes.sums,
             "sent": passes.sent,
@@ -229,8 +235,12 @@ class Sweep:
             "reads": listed(self.routine.reads),
             "writes": listed(self.routine.writes),
         }
-        flags = {"reverse": self.reverse, "backward": self.routine.backward, "precise": self._is_precise}
-        flags |= {"helpers": call.helpers, "reads_flags": has_flags}
+        flags = {"reverse": self.loop.reverse, "backward": self.routine.backward, "precise": self._is_precise}
+        flags |= {
+            "helpers": bool(call.plan and call.plan.helpers),
+            "time_major": self.loop.time_major,
+            "reads_flags": has_flags,
+        }
         binary = {"binary": call.binary.code, "digest": call.binary.digest, "entry": call.binary.entry}
         return {name: np.asarray(value, np.int64)[()] for name, value in numbers.items()} | flags | binary
 
@@ -259,9 +269,9 @@ class Sweep:
             return last, None
 
         unroll = -(-8 // len(exchanges)) if self.platform == "cuda" else 1
-        return jax.lax.scan(step, run_pass({**operands, "pass": None, "sums": None}), length=self.steps, unroll=unroll)[
-            0
-        ]
+        return jax.lax.scan(
+            step, run_pass({**operands, "pass": None, "sums": None}), length=self.loop.length, unroll=unroll
+        )[0]
 
     def _exchange(self, exchange: Exchange, sent: jax.Array, weights: Any) -> jax.Array:
         """From `[groups, batch, planes, hidden]` to the first planes of the sums, flat."""
@@ -294,5 +304,5 @@ class _Call:
     passes: Passes
     binary: Binary
     lanes: int
-    helpers: bool = False
+    plan: Any = None
     scratch_bytes: int | None = None  # of the persistent schedules

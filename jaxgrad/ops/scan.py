@@ -103,8 +103,8 @@ def explain_scans(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> R
 
     reasons: dict[JaxprEqn, str | None] = {}
 
-    def examine(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        found = _core_or_reason(Loop.of(equation))
+    def examine(equation: JaxprEqn, loop: Loop, operands: list[Any]) -> Sequence[Any]:
+        found = _core_or_reason(loop)
         reasons[equation] = found if isinstance(found, str) else None
         return jaxprs.bind(equation, operands)
 
@@ -137,10 +137,10 @@ def _with_fused_scans(check: Checks, implementation: Implementation, run: Callab
         leaves.extend(None if isinstance(x, jax.Array) else x for x in found)
         return [x for x in found if isinstance(x, jax.Array)]
 
-    def run_scan(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        found = _core_or_reason(Loop.of(equation))
+    def run_scan(equation: JaxprEqn, loop: Loop, operands: list[Any]) -> Sequence[Any]:
+        found = _core_or_reason(loop)
         if isinstance(found, Core):
-            return _fused(FusedScan(Loop.of(equation), found, force_schedule.value), implementation, *operands)
+            return _fused(FusedScan(loop, found, force_schedule.value), implementation, *operands)
         if implementation == "kernel":
             raise ValueError(f"{check.op}: the scan at {jaxprs.user_line(equation)} cannot be fused, because {found}.")
         return jaxprs.bind(equation, operands)
@@ -153,7 +153,7 @@ def _with_fused_scans(check: Checks, implementation: Implementation, run: Callab
 def _core_or_reason(loop: Loop) -> Core | str:
     if not isinstance(loop.length, int):
         return "its length is symbolic"
-    return _analysed(dataclasses.replace(loop, length=1, reverse=False, unroll=1))
+    return _analysed(dataclasses.replace(loop, length=1, reverse=False, unroll=1, time_major=True))
 
 
 @functools.lru_cache
@@ -171,11 +171,11 @@ def _fused(op: FusedScan, implementation: Implementation, *operands: jax.Array) 
     def refold(axes: Sequence[int | None], *operands: jax.Array) -> Sequence[jax.Array] | None:
         """`vmap` of the plain loop is a loop with a wider step, which is compiled in its turn."""
         jaxpr = jax.make_jaxpr(jax.vmap(op.loop.run, tuple(axes)))(*operands)
-        (loop,) = (Loop.of(equation) for equation in jaxpr.eqns if equation.primitive.name == "scan")
+        (loop,) = (Loop.of(equation, jaxpr.eqns) for equation in jaxpr.eqns if equation.primitive.name == "scan")
         if isinstance(core := _core_or_reason(loop), str):
             return None
         wider = FusedScan(loop, core, op.schedule)
-        return run_with(lambda _, operands: _fused(wider, implementation, *operands), jaxpr, *operands)
+        return run_with(lambda _, __, operands: _fused(wider, implementation, *operands), jaxpr, *operands)
 
     if op.loop.length == 0:
         return op.loop.run(*operands)

@@ -2,7 +2,7 @@
 //
 // A layer is one set of weights: (group, direction). A sequence is (group, batch, direction), and a row is one of its
 // steps, laid out as (group, batch, step, direction), so that both directions come out already concatenated.
-// A traced step has one direction, and its rows are (step, batch, group), as `scan` has them.
+// A traced step has one direction, and its rows may also be (step, batch, group), as `scan` has them.
 #pragma once
 
 #include "common/scalar.h"

@@ -14,15 +14,15 @@
 
 namespace jaxgrad::rnn {
 
-// One plane of an array of [row, kPlanes, hidden].
-template <class Element, int kStream, int kPlanes, int kPlane>
+// One plane of an array of [row, kPlanes, kHidden].
+template <class Element, int kStream, int kPlanes, int kPlane, int kHidden>
 struct Plane {
   using U = Element;
   static constexpr int kStreamPlanes = kPlanes, kIndex = kStream;
 
   template <class Stream>
   static JAXGRAD_INLINE U* in(Stream* const* streams, const At& at) {
-    return static_cast<U*>(const_cast<void*>(streams[kStream])) + at.unit + at.offset * kPlanes + kPlane * at.hidden;
+    return static_cast<U*>(const_cast<void*>(streams[kStream])) + at.unit + at.offset * kPlanes + kPlane * kHidden;
   }
 };
 
@@ -83,8 +83,11 @@ class TracedSweep : public Carrier<typename Step::Sizes, Lanes, Step::kParameter
     if (!dead_) step_.settle(stage_, carry);
   }
 
+  // XLA multiplies the gradients by padded weights, whose zeros would not stop a NaN.
   JAXGRAD_INLINE void store(const Arguments& a, At at) const {
-    step_.each_written(stage_, [&]<class P>(P, const V& x) { Lanes::store(P::in(a.writes, at), x); });
+    step_.each_written(stage_, [&]<class P>(P, const V& x) {
+      Lanes::store(P::in(a.writes, at), Base::kBackward && Step::kIsPadded ? select(real_, x, V{}) : x);
+    });
   }
 
   // A whole step, for units that never meet.

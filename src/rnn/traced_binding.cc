@@ -17,9 +17,9 @@ namespace jaxgrad::rnn {
 
 struct TracedOptions {
   std::string_view binary, digest, entry;
-  int64_t schedule, steps, units, lanes, parameters, sums, sent, carried, stages, totals, exchanges, element_bytes,
-      real_bytes;
-  bool reverse, backward, precise, helpers, reads_flags;
+  int64_t schedule, steps, hidden, units, lanes, blocks, block_units, parameters, sums, sent, carried, stages, totals,
+      exchanges, element_bytes, real_bytes;
+  bool reverse, backward, precise, helpers, reads_flags, time_major;
   Integers reads, writes;  // for each stream, its planes and then the bytes of an element
 };
 
@@ -28,12 +28,14 @@ struct TracedOptions {
 #define JAXGRAD_FIELD(name) xla::ffi::StructMember<decltype(jaxgrad::rnn::TracedOptions::name)>(#name)
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxgrad::rnn::TracedOptions, JAXGRAD_FIELD(binary), JAXGRAD_FIELD(digest),
                                       JAXGRAD_FIELD(entry), JAXGRAD_FIELD(schedule), JAXGRAD_FIELD(steps),
-                                      JAXGRAD_FIELD(units), JAXGRAD_FIELD(lanes), JAXGRAD_FIELD(parameters),
+                                      JAXGRAD_FIELD(hidden), JAXGRAD_FIELD(units), JAXGRAD_FIELD(lanes),
+                                      JAXGRAD_FIELD(blocks), JAXGRAD_FIELD(block_units), JAXGRAD_FIELD(parameters),
                                       JAXGRAD_FIELD(sums), JAXGRAD_FIELD(sent), JAXGRAD_FIELD(carried),
                                       JAXGRAD_FIELD(stages), JAXGRAD_FIELD(totals), JAXGRAD_FIELD(exchanges),
                                       JAXGRAD_FIELD(element_bytes), JAXGRAD_FIELD(real_bytes), JAXGRAD_FIELD(reverse),
                                       JAXGRAD_FIELD(backward), JAXGRAD_FIELD(precise), JAXGRAD_FIELD(helpers),
-                                      JAXGRAD_FIELD(reads_flags), JAXGRAD_FIELD(reads), JAXGRAD_FIELD(writes));
+                                      JAXGRAD_FIELD(reads_flags), JAXGRAD_FIELD(time_major), JAXGRAD_FIELD(reads),
+                                      JAXGRAD_FIELD(writes));
 
 namespace jaxgrad::rnn {
 namespace {
@@ -46,7 +48,7 @@ struct Call {
 // In the stepwise schedule, further operands are the buffers that the results alias.
 Call read_call(Buffers& b, const TracedOptions& o) {
   const Schedule schedule = Schedule(o.schedule);
-  const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), hidden = b.extent(0, 3);
+  const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), hidden = o.hidden;
   const bool is_persistent = schedule == Schedule::kCluster || schedule == Schedule::kGrid;
   const int64_t multiple = is_persistent ? kHiddenMultiple : o.lanes;
   b.expect(multiple > 0 && hidden % multiple == 0 && hidden < (1 << 24) && o.units <= hidden,
@@ -57,18 +59,20 @@ Call read_call(Buffers& b, const TracedOptions& o) {
   if (b.failed()) return call;
 
   TracedArguments<void>& a = call.sweep;
-  a.shape = {groups, batch, o.steps, 1, int(hidden), o.reverse, true};
+  a.shape = {groups, batch, o.steps, 1, int(hidden), o.reverse, o.time_major};
+  const Extents all_rows = o.time_major ? Extents{o.steps, batch, groups} : Extents{groups, batch, o.steps};
+  const auto stream = [&](int64_t planes) { return Extents{all_rows[0], all_rows[1], all_rows[2], planes * hidden}; };
   a.units = o.units;
   a.initial = b.sized_operand("initial", {groups, batch, o.carried, hidden}, o.real_bytes);
   a.parameters = b.sized_operand("parameters", {groups, o.parameters, hidden}, o.real_bytes, o.parameters == 0);
   const int64_t rows = (o.backward ? o.sums : o.sent) * hidden, columns = (o.backward ? o.sent : o.sums) * hidden;
   a.weights = b.sized_operand("weights", {groups, rows, columns}, o.element_bytes, !is_persistent);
-  a.flags = b.operand<uint8_t>("flags", {o.steps, batch, groups}, !o.reads_flags);
+  a.flags = b.operand<uint8_t>("flags", all_rows, !o.reads_flags);
   for (size_t i = 0; i < o.reads.size() / 2; ++i)
-    a.reads[i] = b.sized_operand("a stream", {o.steps, batch, groups, o.reads[2 * i] * hidden}, o.reads[2 * i + 1]);
+    a.reads[i] = b.sized_operand("a stream", stream(o.reads[2 * i]), o.reads[2 * i + 1]);
   a.carried = b.sized_result("carried", {groups, batch, o.carried, hidden}, o.real_bytes);
   for (size_t i = 0; i < o.writes.size() / 2; ++i)
-    a.writes[i] = b.sized_result("a stream", {o.steps, batch, groups, o.writes[2 * i] * hidden}, o.writes[2 * i + 1]);
+    a.writes[i] = b.sized_result("a stream", stream(o.writes[2 * i]), o.writes[2 * i + 1]);
   if (schedule != Schedule::kStepwise) return call;
 
   PassArguments<void>& p = call.pass;
@@ -139,7 +143,8 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
     if (b.failed()) return nullptr;
     Plan plan;
     if (const Failure failure = cuda::plan_here(problem, schedule, plan)) return failure;
-    if (plan.helpers != o.helpers) return cuda::kOtherGpu;
+    const bool fits_totals = o.totals == 0 || (plan.blocks == o.blocks && plan.units == o.block_units);
+    if (plan.helpers != o.helpers || !fits_totals) return cuda::kOtherGpu;
     return cuda::launch_persistent(kernel, &call.sweep, shape, plan, o.precise, scratch, stream);
   });
 }

@@ -23,7 +23,7 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
 
   // The path that one slice's turn takes.
   const double product = panels * (warps > 4 ? 0.072 : 0.05) * (problem.precise ? 3 : 1) + 0.02 * spilled;
-  const double totals = problem.totals_a_step * (grid ? 1.2 : 0.4) * (0.5 + 0.5 * ceil_div(2 * p.blocks, p.units));
+  const double totals = problem.totals_a_step * ((grid ? 1.1 : 0.5) + 0.05 * ceil_div(2 * p.blocks, p.units));
   const double cell =
       totals + 0.053 + 0.098 * wide + 0.05 * (batches - 1) + 0.014 * broadcast * operand_kib + 0.0022 * p.cluster;
   const double mail = 0.59 + 0.025 * !couriers + 0.0021 * p.blocks + 0.0047 * operand_kib + 0.31 * trips;

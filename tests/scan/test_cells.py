@@ -91,7 +91,7 @@ def test_units_of_padding_reach_nothing():
 
     def run(w, h, x, implementation):
         def step(h, x):
-            h = 1.5 + jnp.tanh(x + norm((h / h**2) @ w) / h)
+            h = 1.5 + jnp.tanh(x @ w + norm((h / h**2) @ w) / h)
             return h, h
 
         return jg.scan(step, h, x, implementation=implementation)

@@ -61,13 +61,12 @@ __device__ void run_products_of_any_shape(const Member& m, const Product& produc
   run_products<1, kRegisterPanels, false>(m, product, exchange);
 }
 
-template <class Sweep, bool kGrid, bool kHelpers>
+template <class Sweep, bool kGrid, bool kHelpers, class Totals>
 __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, int64_t first_team, bool precise,
                           uint8_t* scratch) {
   using T = typename Sweep::T;
   using InCluster = std::conditional_t<Sweep::kBackward, OwnOperand, Broadcast>;
   using Exchange = std::conditional_t<kGrid, Mailbox<kHelpers>, InCluster>;
-  using Totals = TeamTotals<kGrid, Sweep::kTotals>;
   constexpr bool kCouriers = kHelpers && kGrid, kTwoCrews = kHelpers && !kGrid;
   extern __shared__ __align__(128) uint8_t memory[];
   const int first_thread = __shfl_sync(~0u, threadIdx.x, 0);  // tells the compiler that whole warps take each branch
@@ -104,7 +103,7 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
     if constexpr (kHelpers) give_registers<kCouriers ? kLoneCrewRegisters : kTwoCrewsRegisters>();
     const auto run_cells = [&](const Member& m) {
       const int64_t first_item = team % plan.teams_a_layer * m.slices * plan.width;
-      UnitPair<Sweep>(a, m, layer, first_item).run(Exchange(m, scratch), Totals(a, m, scratch), precise);
+      UnitPair<Sweep>(a, m, layer, first_item).run(Exchange(m, scratch), Totals(m, scratch), precise);
     };
     // Forward in a cluster, the crew's instructions set a lone slice's pace. Elsewhere a shorter loop gains nothing.
     constexpr bool kPacedByCrew = std::is_same_v<Exchange, Broadcast> && !kHelpers;
@@ -114,13 +113,13 @@ __device__ void run_block(const typename Sweep::Arguments& a, const Plan& plan, 
 }
 
 // Plans never ask for what the chip lacks, or the cell has no room for.
-template <class Sweep, bool kGrid, bool kHelpers>
+template <class Sweep, bool kGrid, bool kHelpers, class Totals = NoTotals>
 __global__ __launch_bounds__(block_threads(kHelpers),
                              1) void persistent_sweep(const __grid_constant__ typename Sweep::Arguments a,
                                                       const __grid_constant__ Plan plan, int64_t first_team,
                                                       bool precise, uint8_t* scratch) {
   if constexpr ((kHasClusters || kGrid) && (!kHelpers || (kMovesRegisters && Sweep::kFitsHelpers))) {
-    run_block<Sweep, kGrid, kHelpers>(a, plan, first_team, precise, scratch);
+    run_block<Sweep, kGrid, kHelpers, Totals>(a, plan, first_team, precise, scratch);
   } else {
     __trap();
   }

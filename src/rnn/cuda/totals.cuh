@@ -3,136 +3,164 @@
 // Each block posts its part with a tag, the count of sums so far, in one 64-bit word: to its peers' shared memory in a
 // cluster, and to L2 in a grid. Readers poll for the tag. Two slots are enough, since no block can post a sum before it
 // has everyone's part of the last.
+//
+// The team waits for every instruction here, so it is compiled for one size of team.
 #pragma once
 
 #include "rnn/cuda/team.cuh"
 
 namespace jaxgrad::rnn::cuda {
 
-template <bool kGrid, int kMost>
+// For the sweeps that take no sums.
+struct NoTotals {
+  static __device__ void clear(const Member&, int) {}
+  __device__ NoTotals(const Member&, uint8_t*) {}
+};
+
+// kBlocks blocks of kUnits units have kReal that are not padding, and take up to kMost sums at once.
+template <bool kGrid, int kMost, int kBlocks, int kUnits, int kReal>
 class TeamTotals {
   using V = Pack<float, 2>;
+  static constexpr int kLanes = kUnits / 2;  // of a sequence
+  static constexpr int kSlotBytes = kBlocks * kMost * 8;
+
+  // The lanes that share the reading of all blocks' parts, a power of two, and the parts of each.
+  static constexpr int readers(int count = 1) { return count < kBlocks && count < kLanes ? readers(2 * count) : count; }
+  static constexpr int kReaders = readers(), kParts = ceil_div(kBlocks, kReaders);
 
  public:
   // All threads, before the team first meets. The launcher fills a grid's words.
   static __device__ void clear(const Member& m, int threads) {
-    if constexpr (!kGrid && kMost > 0) {
-      for (int at = threadIdx.x * kChunkBytes; at < m.plan.total_bytes; at += threads * kChunkBytes)
-        store_shared(m.shared + m.plan.totals_at + at, Words<4>{});
-    }
+    for (int at = threadIdx.x * kChunkBytes; !kGrid && at < m.plan.total_bytes; at += threads * kChunkBytes)
+      store_shared(m.shared + m.plan.totals_at + at, Words<4>{});
   }
 
-  template <class Arguments>
-  __device__ TeamTotals(const Arguments& a, const Member& member, uint8_t* scratch)
-      : m_(member), lanes_(member.plan.units / 2) {
-    if constexpr (kMost > 0) units_ = a.units;
-    const int in_slice = cell_thread() / lanes_;
-    lane_ = in_slice < m_.plan.width ? cell_thread() % lanes_ : m_.plan.blocks;
-    const int own = (m_.crew * kSlice + in_slice) * 2 * slot_bytes();
+  __device__ TeamTotals(const Member& m, uint8_t* scratch)
+      : rank_(m.rank), takes_part_(cell_thread() / kLanes < m.plan.width) {
+    const int own = (m.crew * kSlice + cell_thread() / kLanes) * 2 * kSlotBytes;
     if constexpr (kGrid) {
-      words_ = scratch + m_.plan.ring_bytes() + blockIdx.x / m_.plan.blocks * m_.plan.total_bytes + own;
+      words_ = scratch + m.plan.ring_bytes() + blockIdx.x / kBlocks * m.plan.total_bytes + own;
     } else {
-      words_ = m_.shared + m_.plan.totals_at + own;
+      words_ = settled(m.shared + m.plan.totals_at + own);
     }
   }
 
-  // Replaces the first kSums values by their sums over the real units. The first kSpreads of them also give
-  // the sum of squares about their mean, after those. That is taken about each part's own mean, so nothing cancels.
+  // Replaces the first kSums values by their sums over the real units. The first kSpreads of them also give the sum of
+  // squares about their mean, after those.
   template <int kSums, int kSpreads>
   __device__ void add_up(V* values, Pack<bool, 2> real) {
-    Pack<float, kSums + kSpreads> part;
-    const auto sum_of = [&](V x) { return (real[0] ? x[0] : 0) + (real[1] ? x[1] : 0); };
-    const auto count_of = [&](int block) { return float(max(min(units_ - block * m_.plan.units, m_.plan.units), 0)); };
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) part[i] = sum_of(values[i]);
-    add_lanes<kSums>(part.at);
-#pragma unroll
-    for (int i = 0; i < kSpreads; ++i) {
-      const V distance = values[i] - mean(part[i], count_of(m_.rank));
-      part[kSums + i] = sum_of(distance * distance);
-    }
-    add_lanes<kSpreads>(part.at + kSums);
-    post(part);
+    using Part = Moments<kSums, kSpreads>;
+    const auto of_unit = [&](int lane) {
+      return Part{
+          generate<Part::kCount>([&](int i) { return i < kSums && (kIsWhole || real[lane]) ? values[i][lane] : 0; })};
+    };
+    const int lane = cell_thread() % kLanes, first = rank_ * kUnits + 2 * lane;
+    post(across_lanes<kLanes, 2>(merged<1, 1>(of_unit(0), first, of_unit(1), first + 1), first));
 
-    Pack<float, kSums + kSpreads> total = {};
-    float count = 0;
-#pragma unroll 1
-    for (int block = lane_; block < m_.plan.blocks; block += lanes_) {
-      part = receive<kSums + kSpreads>(block);
-      const float more = count_of(block), weight = mean(count * more, count + more);
+    const int first_block = lane % kReaders * kParts;
+    const Part total = across_lanes<kReaders, kParts * kUnits>(receive<Part>(first_block), first_block * kUnits);
 #pragma unroll
-      for (int i = 0; i < kSpreads; ++i)
-        part[kSums + i] += weight * square(mean(part[i], more) - mean(total[i], count));
-      total = total + part, count += more;
-    }
-    __syncwarp();
-
-    part = total;
-    add_lanes<kSums>(total.at);
-#pragma unroll
-    for (int i = 0; i < kSpreads; ++i)
-      total[kSums + i] += count * square(mean(part[i], count) - mean(total[i], units_));
-    add_lanes<kSpreads>(total.at + kSums);
-#pragma unroll
-    for (int i = 0; i < kSums + kSpreads; ++i) values[i] = {total[i], total[i]};
+    for (int i = 0; i < Part::kCount; ++i) values[i] = {total.at[i], total.at[i]};
   }
 
  private:
-  static __device__ float square(float x) { return x * x; }
-  static __device__ float mean(float sum, float count) { return sum * reciprocal(fmaxf(count, 1)); }
+  static constexpr bool kIsWhole = kReal == kReaders * kParts * kUnits;
 
-  __device__ int slot_bytes() const { return m_.plan.blocks * kMost * 8; }
-  __device__ auto word(int block, int i) const {
-    return words_ + ((tag_ & 1) * slot_bytes() + (i * m_.plan.blocks + block) * 8);
+  // Of a run of units.
+  template <int kSumCount, int kSpreadCount>
+  struct Moments {
+    static constexpr int kSums = kSumCount, kCount = kSums + kSpreadCount;
+    Pack<float, kCount> at;
+  };
+
+  template <int kLength>
+  static __device__ float real_units(int first) {
+    return kIsWhole ? kLength : max(min(kReal - first, kLength), 0);
   }
 
-  template <int N>
-  __device__ void add_lanes(float* values) const {
+  static __device__ float inverse(float count) { return kIsWhole ? 1 / count : reciprocal(fmaxf(count, 1)); }
+
+  // Chan's formula, in which nothing cancels however large the mean is. Either order gives the same bits.
+  template <int kLength, int kOtherLength, class Part>
+  static __device__ Part merged(const Part& a, int first, const Part& b, int other_first) {
+    const float count = real_units<kLength>(first), other_count = real_units<kOtherLength>(other_first);
+    Part both{a.at + b.at};
 #pragma unroll
-    for (int distance = 1; distance < kMostUnits / 2; distance *= 2) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float other = __shfl_xor_sync(~0u, values[i], distance);
-        if (distance < lanes_) values[i] += other;
-      }
+    for (int i = Part::kSums; i < Part::kCount; ++i) {
+      const float gap = a.at[i - Part::kSums] * inverse(count) - b.at[i - Part::kSums] * inverse(other_count);
+      both.at[i] = fmaf(gap * gap, count * other_count * inverse(count + other_count), both.at[i]);
+    }
+    return both;
+  }
+
+  // Over kCount neighbouring lanes, which each have a run of kLength units.
+  template <int kCount, int kLength, int kDistance = 1, class Part>
+  static __device__ Part across_lanes(const Part& own, int first) {
+    if constexpr (kDistance == kCount) {
+      return own;
+    } else {
+      const Part other{generate<Part::kCount>([&](int i) { return __shfl_xor_sync(~0u, own.at[i], kDistance); })};
+      const int other_first = threadIdx.x & kDistance ? first - kLength : first + kLength;
+      return across_lanes<kCount, 2 * kLength, 2 * kDistance>(merged<kLength, kLength>(own, first, other, other_first),
+                                                              min(first, other_first));
     }
   }
 
-  template <int N>
-  __device__ void post(const Pack<float, N>& part) {
+  __device__ auto word(int block, int i) const {
+    return words_ + ((tag_ & 1) * kSlotBytes + (i * kBlocks + block) * 8);
+  }
+
+  template <class Part>
+  __device__ void post(const Part& part) {
     ++tag_;
-#pragma unroll 1
-    for (int peer = lane_; peer < (kGrid ? 1 : m_.plan.blocks); peer += lanes_) {
+    constexpr int kCopies = kGrid ? 1 : kBlocks;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const uint64_t tagged = uint64_t(tag_) << 32 | __float_as_uint(part[i]);
-        if constexpr (kGrid) {
-          store_relaxed_pair(word(m_.rank, i), tagged);
-        } else {
-          store_relaxed_pair(in_peer(word(m_.rank, i), peer), tagged);
-        }
-      }
+    for (int first = 0; first < kCopies; first += kLanes) {
+      const int peer = first + cell_thread() % kLanes;
+      if (!takes_part_ || peer >= kCopies) continue;
+      auto to = word(rank_, 0);
+      if constexpr (!kGrid) to = in_peer(to, peer);
+#pragma unroll
+      for (int i = 0; i < Part::kCount; ++i)
+        store_relaxed_pair(to + i * kBlocks * 8, uint64_t(tag_) << 32 | __float_as_uint(part.at[i]));
     }
     __syncwarp();
   }
 
-  template <int N>
-  __device__ Pack<float, N> receive(int block) const {
-    Pack<uint64_t, N> tagged;
+  // The parts of kParts blocks from `first` on, merged.
+  template <class Part>
+  __device__ Part receive(int first) const {
+    Pack<uint64_t, kParts * Part::kCount> tagged = {};
+    const auto exists = [&](int part) {
+      return takes_part_ && (kReaders * kParts == kBlocks || first + part < kBlocks);
+    };
     wait_until([&] {
-      tagged = generate<N>([&](int i) { return load_relaxed_pair(word(block, i)); });
       bool arrived = true;
 #pragma unroll
-      for (int i = 0; i < N; ++i) arrived &= uint32_t(tagged[i] >> 32) == tag_;
-      return arrived;
+      for (int i = 0; i < kParts * Part::kCount; ++i) {
+        if (!exists(i / Part::kCount)) continue;
+        tagged[i] = load_relaxed_pair(word(first + i / Part::kCount, i % Part::kCount));
+        arrived &= uint32_t(tagged[i] >> 32) == tag_;
+      }
+      return __all_sync(~0u, arrived);
     });
-    return generate<N>([&](int i) { return __uint_as_float(uint32_t(tagged[i])); });
+    return merged_parts<Part, kParts>(tagged.at, first * kUnits);
   }
 
-  const Member& m_;
-  const int lanes_;  // of a sequence
-  int lane_;         // past the blocks for a thread without a sequence
-  int units_;
+  template <class Part, int kCount>
+  static __device__ Part merged_parts(const uint64_t* tagged, int first) {
+    const Part last{generate<Part::kCount>(
+        [&](int i) { return __uint_as_float(uint32_t(tagged[(kCount - 1) * Part::kCount + i])); })};
+    if constexpr (kCount == 1) {
+      return last;
+    } else {
+      constexpr int kBefore = (kCount - 1) * kUnits;
+      return merged<kBefore, kUnits>(merged_parts<Part, kCount - 1>(tagged, first), first, last, first + kBefore);
+    }
+  }
+
+  const int rank_;
+  const bool takes_part_;
   uint32_t tag_ = 0;
   std::conditional_t<kGrid, uint8_t*, uint32_t> words_;  // [slot, sum, block] of this sequence
 };
