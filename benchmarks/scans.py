@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from jax.nn import sigmoid
 
 import jaxgrad as jg
 from benchmarks import recurrent
-from benchmarks.harness import Case, normal
+from benchmarks.harness import Case, Timer, normal
 
 State = tuple[jax.Array, ...]
 
@@ -109,6 +110,8 @@ WORKLOADS = {
     "slstm-12": ("slstm-12", (1024, 16, 768), "bfloat16"),
     "slstm-4": ("slstm-4", (1024, 16, 768), "bfloat16"),
 }
+# Its faster back end, and the heads. It is a peer only where it is installed.
+FLASHRNN = {"slstm-12": ("triton_fused", 12), "slstm-4": ("cuda_fused", 4)}
 STAGED_WORKLOADS = {
     "norm-lstm-512": ("norm-lstm", (256, 64, 512), "bfloat16"),
     "norm-lstm-128": ("norm-lstm", (512, 32, 128), "float32"),
@@ -146,8 +149,18 @@ def case(name: str, kind: str, shape: tuple[int, int, int], dtype: str) -> Case:
     )
 
 
+def flash_slstm(*arguments: Any) -> Timer:
+    from benchmarks import torch_peers
+
+    return torch_peers.flash_slstm(*arguments)
+
+
 def cases() -> Iterator[Case]:
-    return (case(f"scan {name}", *workload) for name, workload in WORKLOADS.items())
+    for name, (kind, shape, dtype) in WORKLOADS.items():
+        each = case(f"scan {name}", kind, shape, dtype)
+        if kind in FLASHRNN and importlib.util.find_spec("flashrnn"):
+            each.foreign["FlashRNN"] = functools.partial(flash_slstm, *FLASHRNN[kind], *shape)
+        yield each
 
 
 def staged_cases() -> Iterator[Case]:

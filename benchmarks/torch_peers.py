@@ -1,4 +1,4 @@
-"""The peers that need PyTorch: cuDNN, oneDNN and cuSPARSE. Each builds a forward and backward step."""
+"""The peers that need PyTorch: cuDNN, oneDNN, cuSPARSE and FlashRNN. Each builds a forward and backward step."""
 
 import gc
 from collections.abc import Callable
@@ -41,6 +41,21 @@ def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, **opti
     x = torch.randn(steps, batch, hidden, requires_grad=True, **kind)
     d_y = torch.randn(steps, batch, hidden * (1 + layer.bidirectional), **kind)
     return Timer(_replayed(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)), _wait)
+
+
+def flash_slstm(backend: str, heads: int, steps: int, batch: int, hidden: int, dtype: str) -> Timer:
+    from flashrnn import flashrnn
+
+    kind, width = {"device": DEVICE, "dtype": getattr(torch, dtype)}, hidden // heads
+    shapes = (batch, steps, 4, heads, width), (4, heads, width, width), (4, heads, width)
+    inputs = [(torch.randn(shape, **kind) / width**0.5).requires_grad_() for shape in shapes]
+    d_y = torch.randn(batch, steps, heads, width, **kind)
+
+    def step() -> Any:
+        states, _ = flashrnn(*inputs, function="slstm", backend=backend, dtype=dtype)
+        return torch.autograd.grad(states[0], inputs, d_y)
+
+    return Timer(step, _wait)
 
 
 def sparse_sum(indexes: Any, features: int, dtype: str) -> Timer:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from helpers import RNN_OPS, normal, rnn_arguments
+from scan.steps import make as make_step
 
 import jaxgrad as jg
 from jaxgrad._ffi.rnn import force_schedule
@@ -19,6 +20,19 @@ def recurrent(cell, schedule, batch, hidden, dtype):
             return RNN_OPS[cell](*arguments, lengths=np.arange(batch) % 40)
 
     return lambda: (f, rnn_arguments(cell, (batch,), 36, hidden, dtype))
+
+
+def traced(cell, schedule, batch, hidden, dtype):
+    def make():
+        step, *arguments = make_step(cell, 36, batch, hidden, dtype)
+
+        def f(weights, states, xs):
+            with force_schedule(schedule):
+                return jg.scan(functools.partial(step, weights), states, xs, implementation="kernel")
+
+        return f, arguments
+
+    return make
 
 
 def shaped(op, *shapes, dtype="float32"):
@@ -41,6 +55,13 @@ PROGRAMS = {
     "gru grid": recurrent("gru", "grid", 9, 300, "float32"),
     "egru": recurrent("egru", "any", 300, 100, "float16"),
     "rnn stepwise": recurrent("tanh", "stepwise", 5, 50, "float32"),
+    "scan unitwise": traced("adaptive_lif", "any", 37, 131, "float32"),
+    "scan by heads": traced("slstm", "cluster", 13, 40, "bfloat16"),
+    "scan with norms in a cluster": traced("norm_lstm", "cluster", 43, 250, "bfloat16"),
+    "scan with norms in a grid": traced("norm_lstm", "grid", 21, 300, "float32"),
+    "scan with two products in a cluster": traced("reset_first_gru", "cluster", 77, 203, "float32"),
+    "scan with two widths in a grid": traced("cfc", "grid", 21, 300, "bfloat16"),
+    "scan stepwise": traced("cfc", "stepwise", 5, 50, "float32"),
     "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
     "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
     "send_u_recv in two launches": on_graph(jg.send_u_recv, (100_000, 33), nodes=100_000),

@@ -71,6 +71,13 @@ def test_threads_and_another_process_share_the_gpu():
         assert list(pool.map(functools.partial(checksums, runs=50), names)) == alone
 
 
+def test_steps_in_stages_repeat_beside_another_process():
+    names = [name for name in PROGRAMS if name.startswith("scan with")]
+    alone = [checksums(name, 1) for name in names]
+    with another_process_on_the_gpu():
+        assert [checksums(name, RUNS) for name in names] == alone
+
+
 @pytest.mark.parametrize("scheduling", ["SERIALIZE", "CONCURRENT"])
 def test_a_command_buffer_replays_two_persistent_kernels(scheduling):
     f, (x, *rest) = PROGRAMS["lstm grid"]()

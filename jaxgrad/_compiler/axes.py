@@ -185,8 +185,8 @@ class Axes:
         free = [
             [a for i, a in enumerate(self.of(x)) if i not in (*contracted[s], *batch[s])] for s, x in enumerate(sides)
         ]
-        _identify(*summed, call)  # type: ignore[call-arg]
-        _identify(*shared, call)  # type: ignore[call-arg]
+        for left, right in (summed, shared):
+            _identify(left, right, call)
         _identify(shared[0] + free[0] + free[1], self.of(call.outputs[0]), call)
         own = int(sides[0] not in self._split.on_state)
         self.contractions[call] = Contraction(
@@ -200,18 +200,18 @@ class Axes:
         return [*used, *((x, None) for x in self._states)]
 
     def _find_frame(self) -> Frame:
-        while (widths := self._find_widths()) is None:
+        while (found := self._find_widths()) is None:
             pass
         for x in self._axes:
             planes = [f for f in self.factors(x) if f.is_plane]
             if size_of(planes) > MOST_PLANES and any(x is y for y, _ in self._arrays()):
                 raise Unfit(
-                    f"{max(planes, key=lambda f: f.size).cut_by} moves or adds values across single units or sequences. "
-                    "Cut the state only into a few equal gates, and sum only over its units"
+                    f"{max(planes, key=lambda f: f.size).cut_by} moves or adds values across single units or "
+                    "sequences. Cut the state only into a few equal gates, and sum only over its units"
                 )
         states = sorted(self._states, key=lambda x: -size_of(_sites(self.of(x))))
         order = list(dict.fromkeys(f for x in (*states, *(x for x, _ in self._arrays())) for f in _sites(self.of(x))))
-        widths = sorted(([f for f in order if f in width] for width in widths), key=lambda width: -size_of(width))
+        widths = sorted(([f for f in order if f in width] for width in found), key=lambda width: -size_of(width))
         widths = widths or [next((sites for axis in self.of(states[0])[::-1] if (sites := _sites([axis]))), [])]
         shared = {f for call, each in self.contractions.items() if self.is_product(call) for f in _sites(each.shared)}
         rest = [f for f in order if not any(f in width for width in widths)]
@@ -222,7 +222,8 @@ class Axes:
         arrays = [(_sites(self.of(x)), call) for x, call in self._arrays()]
         for factors, call in arrays:
             if call and (twice := [f for f in factors if factors.count(f) > 1]):
-                return _make_planes(twice, call)  # type: ignore[func-returns-value]
+                _make_planes(twice, call)
+                return None
         products = [call for call in self.contractions if self.is_product(call)]
         wanted = [
             (call, axes) for call in products for axes in (self.contractions[call].summed, self.contractions[call].new)
@@ -235,7 +236,8 @@ class Axes:
             clash = next((width ^ units for width in widths if width & units), None)
             is_beside = any(units & set(factors) and width & set(factors) for factors, _ in arrays for width in widths)
             if clash or is_beside or (call not in products and size_of(units) <= _SHORT_SUM):
-                return _make_planes(clash or units, call)  # type: ignore[func-returns-value]
+                _make_planes(clash or units, call)
+                return None
             if len(widths) == 2:
                 raise Unfit(f"{call} brings a third width of units into the step, where two can be fused")
             widths.append(units)

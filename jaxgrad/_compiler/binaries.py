@@ -121,7 +121,7 @@ def _run_nvrtc(source: str, kernel: str, options: tuple[str, ...]) -> Binary:
 
 
 def _cached(build: Callable[[], Binary], *key: Any) -> Binary:
-    """An entry is its checksum, a line of JSON and the code. One that cannot be read is built, and written if it can be."""
+    """An entry is its checksum, a line of JSON and the code. One that cannot be read is built again."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("JAXGRAD_CACHE_DIR") or Path(home, "jaxgrad"))
     path = folder / hashlib.sha256(repr(key).encode()).hexdigest()

@@ -216,7 +216,7 @@ def _retime(
     operands = [list(dict.fromkeys(_unwrapped(x) for column in turn for x in column.operands)) for turn in turns]
     fed = operands[0] if turns else []
 
-    # Where each carried node starts from. An operand of the narrower width is masked, and XLA pads its start with zeros.
+    # Where each carried node starts. An operand of the narrower width is masked, and XLA pads its start with zeros.
     starts = {x: x.detail for x in nexts}
     firsts = list(
         dict.fromkeys(axes.contractions[column.detail.call].operand for column in (turns[0] if turns else ()))

@@ -69,9 +69,11 @@ def emit_step(core: Core, passes: Passes, hidden: int, parameters: int, stored_a
     fused = _fused_products(routine)
 
     def plane(streams: Sequence[Any], stream: int, index: int) -> str:
-        return f"Plane<{TYPES[stored_as(streams[stream].dtype).name]}, {stream}, {streams[stream].planes}, {index}, {hidden}>{{}}"
+        element = TYPES[stored_as(streams[stream].dtype).name]
+        return f"Plane<{element}, {stream}, {streams[stream].planes}, {index}, {hidden}>{{}}"
 
-    keys, reads = [stream.key for stream in routine.reads], {}  # type: ignore[var-annotated]
+    keys = [stream.key for stream in routine.reads]
+    reads: dict[tuple[int, int], int] = {}
     writers = [
         _StageWriter(stage, fused, lambda x: reads.setdefault((keys.index(x.detail[0]), x.detail[1]), len(reads)))
         for stage in passes.stages
@@ -112,7 +114,7 @@ def _fused_products(routine: Routine) -> set[Node]:
 
     None leads to a decision, which the backward step may work out again, and must find as the forward step did.
     """
-    order = ancestors([*routine.nexts, *routine.sent, *(x for planes in routine.writes.values() for x in planes)])
+    order = routine.order
     decisive = set(ancestors(y for x in order if x.op in KINKS for y in x.operands))
     uses = collections.Counter(y for x in order for y in x.operands)
     sums = (x for x in order if x.op in ("add", "sub") and x not in decisive)

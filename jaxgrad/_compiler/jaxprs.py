@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 _OWN_FOLDERS = tuple(f"{folder}/" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 _FRAMEWORKS = ("/flax/", "/equinox/", "/haiku/", "/keras/", "/contextlib.py")
@@ -28,7 +28,7 @@ class Loop:
     @staticmethod
     def of(equation: JaxprEqn, neighbours: Sequence[JaxprEqn] = ()) -> "Loop":
         """The parameters that count the operands differ between versions, but their ranks tell them apart in all."""
-        body, options = equation.params["jaxpr"], [equation.params[name] for name in ("length", "reverse", "unroll")]
+        body, options = equation.params["jaxpr"], {key: equation.params[key] for key in ("length", "reverse", "unroll")}
 
         def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
             return sum(
@@ -36,16 +36,13 @@ class Loop:
             )
 
         carries = unstacked(equation.outvars, body.out_avals)
-        ends = [x for x in (*equation.invars, *equation.outvars) if isinstance(x, Var)]
+        ends = [x for x in (*equation.invars, *equation.outvars) if getattr(x.aval, "ndim", 0) > 2]
         moves = (
             each for each in neighbours if each.primitive.name == "transpose" and each.params["permutation"][0] != 0
         )
-        is_moved = any(
-            x is y and x.aval.ndim > 2 for each in moves for x in (*each.invars, *each.outvars) for y in ends
-        )
-        return Loop(
-            body, unstacked(equation.invars, body.in_avals) - carries, carries, *options, time_major=not is_moved
-        )  # type: ignore[misc]
+        is_moved = any(x is y for each in moves for x in (*each.invars, *each.outvars) for y in ends)
+        constants = unstacked(equation.invars, body.in_avals) - carries
+        return Loop(body, constants, carries, **options, time_major=not is_moved)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         ends = self.constants + self.carries
@@ -93,7 +90,7 @@ def is_jaxs_own(jaxpr: Any) -> bool:
 
 def user_line(equation: JaxprEqn) -> str:
     """`file:line` of the innermost caller that is not jax, this package or, if there is another, a framework."""
-    recorded = equation.source_info.traceback
+    recorded: Any = equation.source_info.traceback
     lines = [(frame.file_name, frame.line_num) for frame in (recorded.frames if recorded else ())]
     # JAX records no caller from outside the trace, and `jaxgrad.scan` is one.
     lines += [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]

@@ -12,6 +12,11 @@ from jaxgrad._arrays import wide
 
 BOOL = jnp.dtype(bool)
 
+# Each takes dozens of instructions.
+LIBRARY_CALLS = {"rem": "fmod({0}, {1})", "pow": "pow({0}, {1})", "atan2": "atan2({0}, {1})"} | {
+    name: name + "({0})"
+    for name in "exp2 expm1 log cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc".split()  # noqa: SIM905
+}
 # Operations that JAX can differentiate, by their names in `lax`, and their C++.
 ARITHMETIC = {
     "add": "{0} + {1}",
@@ -24,17 +29,13 @@ ARITHMETIC = {
     "clamp": "smaller(larger({0}, {1}), {2})",
     "select": "{0} ? {1} : {2}",
     "abs": "fabs({0})",
-    "rem": "fmod({0}, {1})",
     "exp": "exponential({0})",
     "log1p": "log_of_one_plus({0})",
+    "logistic": "logistic({0})",
+    "sqrt": "sqrt({0})",
     "rsqrt": "inverse_root({0})",
     "tanh": "hyperbolic_tangent({0})",
-    "pow": "pow({0}, {1})",
-    "atan2": "atan2({0}, {1})",
-} | {
-    name: name + "({0})"
-    for name in "logistic exp2 expm1 log sqrt cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh erf erfc".split()  # noqa: SIM905
-}
+} | LIBRARY_CALLS
 # Operations that jump, and have no derivative. Rounding an operand can change which way they go.
 DECISIONS = {
     "eq": "{0} == {1}",
@@ -66,7 +67,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "min": np.minimum,
     "number": float,
-} | {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")}
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")},
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

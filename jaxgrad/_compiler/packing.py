@@ -15,9 +15,13 @@ from jaxgrad._compiler.program import Call, Value
 Named = tuple[Hashable, Factor]  # a factor, and the side of a matrix that it is on
 
 
+def _flat(axes: Sequence[Sequence[Named]]) -> list[Named]:
+    return [name for axis in axes for name in axis]
+
+
 def _arranged(x: jax.Array, have: Sequence[Named], want: Sequence[Sequence[Named]]) -> jax.Array:
-    """With one axis for each list of `want`. It broadcasts along what x lacks, and takes index 0 of what is unwanted."""
-    wanted = [name for axis in want for name in axis]
+    """With an axis for each list of `want`. It broadcasts along what x lacks, and takes index 0 of what is unwanted."""
+    wanted = _flat(want)
     x = x.reshape([f.size for _, f in have])[tuple(slice(None) if name in wanted else 0 for name in have)]
     kept = [name for name in have if name in wanted]
     x = x.transpose([kept.index(name) for name in wanted if name in kept])
@@ -38,19 +42,19 @@ class Packing:
     def _layouts(self, value: Value, timed: bool, shared: bool) -> tuple[list[list[Named]], list[list[Named]]]:
         """The factors of each axis, as the step has them and as the kernel does."""
         axes, frame = self.core.axes, self.core.axes.frame
-        time, factors = [[("time", Factor(self.steps))]] * timed, axes.factors(value)
+        time, factors = [_named([Factor(self.steps)], "time")] * timed, axes.factors(value)
         outer = [_named([f]) for f in (*frame.groups, *([] if shared else frame.batch))]
         inner = _named([f for f in factors if f.is_plane]), _named(frame.width_of(factors) or frame.widths[0])
         return [*time, *(_named(finest([axis])) for axis in axes.of(value))], [*outer, *time, *inner]
 
     def pack(self, value: Value, x: jax.Array, dtype: Any, *, timed: bool = False, shared: bool = False) -> jax.Array:
         own, kernels = self._layouts(value, timed, shared)
-        return pad_axis(_arranged(jnp.asarray(x).astype(dtype), sum(own, []), kernels), -1, self.hidden)  # noqa: RUF017
+        return pad_axis(_arranged(jnp.asarray(x).astype(dtype), _flat(own), kernels), -1, self.hidden)
 
     def project(self, value: Value, rows: jax.Array, weights: jax.Array, time_major: bool) -> jax.Array:
         """What `pack` makes of `rows @ weights`. Padding and arranging the operands spares a pass over the result."""
         axes, frame, options = self.core.axes, self.core.axes.frame, self.core.projections[value].options
-        time, depth = [("time", Factor(self.steps))], [("depth", Factor(len(weights)))]
+        time, depth = _named([Factor(self.steps)], "time"), _named([Factor(len(weights))], "depth")
         batch, groups, own = [_named([f]) for f in frame.batch], [_named([f]) for f in frame.groups], rows.ndim - 2
         outer = [time, *batch] if time_major else [*batch, time]
         rows = _arranged(rows, [*time, *_named(finest(axes.of(value)[:own])), *depth], [*outer, depth])
@@ -73,12 +77,12 @@ class Packing:
     def unpack(self, value: Value, x: jax.Array, *, timed: bool = False) -> jax.Array:
         own, kernels = self._layouts(value, timed, False)
         x = x[..., : size_of(f for _, f in kernels[-1])]
-        return _arranged(x, sum(kernels, []), own).astype(value.dtype)  # noqa: RUF017
+        return _arranged(x, _flat(kernels), own).astype(value.dtype)
 
     def flag(self, value: Value, x: jax.Array) -> jax.Array:
         """`[groups..., batch..., time, planes]`, of a value that has no units."""
         own, kernels = self._layouts(value, True, False)
-        return _arranged(x, sum(own, []), kernels[:-1])  # noqa: RUF017
+        return _arranged(x, _flat(own), kernels[:-1])
 
     def weights(self, arrays: dict[Value, jax.Array]) -> jax.Array:
         """`[groups..., rows · hidden, columns · hidden]`, with the products side by side."""

@@ -47,7 +47,7 @@ class Passes:
 
 def cut_into_passes(core: Core, routine: Routine, *, sums_inline: bool) -> Passes:
     writes = {(i, plane): x for i, planes in enumerate(routine.writes.values()) for plane, x in enumerate(planes)}
-    order = ancestors([*routine.nexts, *routine.sent, *writes.values()])
+    order = routine.order
     # A node's turn: whether it follows the second product, and then how many sums in a row.
     turns: dict[Node, tuple[int, int]] = {}
     for x in order:

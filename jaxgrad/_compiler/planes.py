@@ -102,7 +102,7 @@ class Planes:
 
     def _slice(self, call: Call) -> np.ndarray:
         (x,), (y,), starts = call.inputs, call.outputs, call.options["start_indices"]
-        cuts = []
+        cuts: list[Any] = []
         for i, stride in enumerate(call.options["strides"] or [1] * len(starts)):
             first = starts[i] if stride > 1 else starts[i] * self[x].shape[i] // x.shape[i]
             cuts.append(slice(first, first + stride * self._axes.planes(y)[i], stride))
@@ -145,9 +145,9 @@ class Planes:
         inner = expand_rule(self._nodes, self._split, self._axes, rule, operands)
         for i, cotangent in rule.cotangents.items():
             inner[cotangent] = _each(
-                lambda _, i=i: self._nodes.make("cotangent", dtype=call.outputs[i].dtype),
-                np.empty(self._axes.planes(cotangent)),
-            )  # type: ignore[misc]
+                lambda dtype: self._nodes.make("cotangent", dtype=dtype),
+                np.full(self._axes.planes(cotangent), call.outputs[i].dtype, object),
+            )
         inner.results([*rule.plain, *rule.forward])
         for i, gradient in rule.gradients.items():
             is_zero = all(node.is_number(0) for node in inner.results([gradient]))

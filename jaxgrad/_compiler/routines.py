@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ _BFLOAT16 = jnp.dtype(jnp.bfloat16)
 class Stream(NamedTuple):
     """An array with some planes for each step and sequence. Its key is a kind, and a value or a number."""
 
-    key: tuple[str, Hashable]
+    key: tuple[str, Any]
     dtype: Any
     planes: int
 
@@ -38,6 +38,10 @@ class Routine:
     writes: dict[Stream, list[Node]]
     nexts: list[Node]
     sent: list[Node]  # into the product between two steps
+
+    @functools.cached_property
+    def order(self) -> list[Node]:
+        return ancestors([*self.nexts, *self.sent, *(x for planes in self.writes.values() for x in planes)])
 
 
 class Operands:
@@ -225,7 +229,7 @@ class Training:
             if x in self._wanted
         }
         columns = [placed([found.get(x, zero) for x in product.results]) for product in core.products]
-        keys = {}
+        keys: dict[Any, Any] = {}
         for i in self.trained:
             same = (s for s, planes in writes.items() if planes == columns[i] and s.dtype == core.product_type)
             stream = next(same, Stream(("d_product", i), core.product_type, len(columns[i])))

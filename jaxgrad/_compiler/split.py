@@ -17,11 +17,11 @@ from jaxgrad._compiler.scalars import IDENTITIES, is_elementwise
 # Primitives that `vmap` runs for all steps at once with the results and gradients that they have one by one.
 _MAPPABLE = {*ARITHMETIC, *DECISIONS, *LOGIC, *IDENTITIES, *RESHAPES, *CUTS, *RULES} | set(
     """add_any argmax argmin bitcast_convert_type closed_call conv_general_dilated convert_element_type cumlogsumexp
-    cummax cummin cumprod cumsum digamma dot_general dynamic_slice dynamic_update_slice erf_inv gather integer_pow iota
-    jit lgamma nextafter one_minus_square pad random_bits random_fold_in random_seed random_split random_unwrap random_wrap reduce_and
-    reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum reduce_window_max reduce_window_sum remat2
-    rev scatter scatter-add select_n shift_left shift_right_arithmetic shift_right_logical sort square stop_gradient
-    threefry2x32 tile top_k""".split()  # noqa: SIM905
+    cummax cummin cumprod cumsum digamma dot_general dynamic_slice dynamic_update_slice erf_inv gather integer_pow
+    iota jit lgamma nextafter one_minus_square pad random_bits random_fold_in random_seed random_split random_unwrap
+    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod reduce_sum reduce_window_max
+    reduce_window_sum remat2 rev scatter scatter-add select_n shift_left shift_right_arithmetic shift_right_logical
+    sort square stop_gradient threefry2x32 tile top_k""".split()  # noqa: SIM905
 )
 _ADVICE = {
     "scan": "Only the innermost scan can be fused",
@@ -146,9 +146,9 @@ def kernel_calls(split: Split, *, greedy: bool) -> list[Call]:
     ]
     while pending:
         x, is_full = pending.pop()
-        call = x.maker
-        if call is None or call in chosen or x in split.on_state:
+        if x.maker is None or x.maker in chosen or x in split.on_state:
             continue
+        call = x.maker
         sinks = greedy and is_full and x in split.varying and x.dtype in FLOATS and call.name != "custom_vjp_call"
         if _only_views(call) or _makes_literal(call) or (sinks and _takes_floats(call) and _is_local(split, call)):
             chosen.add(call)

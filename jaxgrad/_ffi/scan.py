@@ -111,7 +111,8 @@ class FusedScan(Operation):
     def _run(
         self, operands: Sequence[Any], sweep: _Sweeps, residuals: list[jax.Array], saves: int
     ) -> tuple[list[jax.Array], list[jax.Array]]:
-        core, packing, saved = self.core, self._packing, []
+        core, packing = self.core, self._packing
+        saved: list[jax.Array] = []
 
         def run_core(sources: Arrays, starts: Arrays) -> tuple[Arrays, Arrays]:
             def packed_sweep(own_sources: list[Any], own_starts: list[Any], residuals: list[jax.Array]) -> Any:
@@ -233,7 +234,7 @@ class FusedScan(Operation):
         )
 
     def _weight_gradient(self, operand: jax.Array, d_columns: jax.Array) -> jax.Array:
-        """`[groups..., rows · hidden, columns · hidden]`. The axes go back to their order in memory, which copies nothing."""
+        """`[groups..., rows · hidden, columns · hidden]`. The axes go back to their order in memory: no copy."""
         groups, time = len(self.core.axes.frame.groups), operand.ndim - 3
         order = (time, *range(groups, time), *range(groups)) if self.loop.time_major else tuple(range(time + 1))
         a, b = (jax.lax.collapse(x, time + 1).transpose(*order, time + 1) for x in (operand, d_columns))
@@ -290,8 +291,9 @@ def _replay_forward(op: FusedScan, platform: Platform, *arguments: Any) -> Any:
 
 def _replay_backward(op: FusedScan, platform: Platform, saved: Any, cotangents: Any) -> Any:
     d_final, d_outputs = jax.tree.map(lambda d: None if isinstance(d, SymbolicZero) else d, cotangents)
-    d_final = jnp.zeros_like(saved[0].initial) if d_final is None else d_final
-    return op.sweep_back(platform, *saved, d_final, d_outputs), None, None
+    packed, flags, residuals = saved
+    d_final = jnp.zeros_like(packed.initial) if d_final is None else d_final
+    return op.sweep_back(platform, packed, flags, residuals, d_final, d_outputs), None, None
 
 
 _replay.defvjp(_replay_forward, _replay_backward, symbolic_zeros=True)

@@ -1,7 +1,6 @@
 """Runs a traced step's routine, on whichever schedule suits. `src/rnn/traced_binding.cc` has the layouts."""
 
 import dataclasses
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from jaxgrad._compiler.binaries import Binary
 from jaxgrad._compiler.core import Core
 from jaxgrad._compiler.emit import TYPES, emit_step, step_name
 from jaxgrad._compiler.jaxprs import Loop
-from jaxgrad._compiler.nodes import ancestors
+from jaxgrad._compiler.nodes import LIBRARY_CALLS
 from jaxgrad._compiler.passes import Exchange, Passes, cut_into_passes
 from jaxgrad._compiler.routines import Routine
 from jaxgrad._ffi import devices
@@ -25,9 +24,10 @@ from jaxgrad._transforms.platforms import Platform
 
 _HEADERS = Path(native.__file__).parent / "include"
 _Schedule = native.Schedule
+_RNN = "jaxgrad::rnn::"
 
 # Of the unitwise kernel: the registers for one batch of loads, and the operations that unrolling it may come to.
-_FETCHED_WORDS, _UNROLLED_NODES = 80, 1500
+_FETCHED_WORDS, _UNROLLED_NODES, _LIBRARY_CALL_NODES = 80, 1500, 30
 _FULL_GPU_THREADS = 1 << 17
 # Helper warps leave the cells fewer registers. Beyond this, a step is compiled again without them.
 _HARMLESS_SPILL_BYTES = 48
@@ -49,6 +49,10 @@ def obstacle(platform: Platform) -> str | None:
     if len({device.device_kind for device in devices.cuda_devices()}) > 1:
         return "a step is compiled for one kind of GPU, and this process has several"
     return None if binaries.find_nvrtc() else "scans need NVRTC 12.8 or later, which comes with JAX's CUDA plugin"
+
+
+def _template(name: str, *arguments: str | int) -> str:
+    return f"{_RNN}{name}<{', '.join(x if isinstance(x, str) else str(int(x)) for x in arguments)}>"
 
 
 def _architecture() -> str:
@@ -142,8 +146,9 @@ class Sweep:
             )
 
         def for_cuda(passes: Passes, header: str, kernel: str, dtype: Any, lanes: int, *options: Any) -> Binary:
-            sweep = f"jaxgrad::rnn::TracedSweep<jaxgrad::rnn::{step_name(self.routine)}, jaxgrad::rnn::cuda::Lanes<{'jaxgrad::' * (dtype.itemsize == 2)}{TYPES[dtype.name]}, {lanes}>>"
-            name = f"jaxgrad::rnn::cuda::{kernel}<{', '.join([sweep, *(str(x).lower() if isinstance(x, bool) else str(x) for x in options)])}>"
+            own_lanes = _template("cuda::Lanes", f"{'jaxgrad::' * (dtype.itemsize == 2)}{TYPES[dtype.name]}", lanes)
+            sweep = _template("TracedSweep", f"{_RNN}{step_name(self.routine)}", own_lanes)
+            name = _template(f"cuda::{kernel}", sweep, *options)
             return binaries.compile_for_cuda(source(f"cuda/{header}.cuh", passes), name, _architecture(), _HEADERS)
 
         if self.platform == "cuda" and core.products:
@@ -154,10 +159,8 @@ class Sweep:
                 if plan.schedule == _Schedule.stepwise:
                     break
                 is_grid = plan.schedule == _Schedule.grid
-                team = ", ".join(
-                    map(str, (int(is_grid), passes.totals, plan.blocks, plan.units, core.axes.frame.units))
-                )
-                options = is_grid, plan.helpers, *[f"jaxgrad::rnn::cuda::TeamTotals<{team}>"] * (passes.totals > 0)
+                team = is_grid, passes.totals, plan.blocks, plan.units, core.axes.frame.units
+                options = is_grid, plan.helpers, *[_template("cuda::TeamTotals", *team)] * (passes.totals > 0)
                 binary = for_cuda(passes, "persistent", "persistent_sweep", core.product_type, 2, *options)
                 if not plan.helpers or binary.spilled_bytes <= _HARMLESS_SPILL_BYTES:
                     return _Call(plan.schedule, passes, binary, 2, plan, problem.scratch_bytes)
@@ -183,7 +186,7 @@ class Sweep:
         routine, fills_gpu = self.routine, units >= 2 * _FULL_GPU_THREADS
         lanes = 2 if fills_gpu and hidden % 2 == 0 else 1
         words = sum(stream.planes * -(-lanes * stream.dtype.itemsize // 4) for stream in routine.reads) + has_flags
-        nodes = lanes * len(ancestors([*routine.nexts, *(x for planes in routine.writes.values() for x in planes)]))
+        nodes = lanes * sum(_LIBRARY_CALL_NODES if x.op in LIBRARY_CALLS else 1 for x in routine.order)
         # A power of two, so that few binaries serve all batch sizes.
         enough = 2 << (4 * _FULL_GPU_THREADS // max(units, 1)).bit_length()
         return lanes, max(1, min(_FETCHED_WORDS // max(words, 1), _UNROLLED_NODES // nodes, enough, 32))
@@ -256,7 +259,6 @@ class Sweep:
         groups, batch, _, hidden = results["carried"].shape
         sent = jax.ShapeDtypeStruct((groups, batch, passes.sent * hidden), self.core.real)
         outputs = results | {"pass": jax.ShapeDtypeStruct((), jnp.int32), "sent": sent}
-        run_pass = functools.partial(invoke, "scan", results=outputs, **attributes)
         exchanges = [stage.sends if self.routine.backward else stage.arrived for stage in passes.stages]
         in_place = {f"old_{name}": name for name in results}
 
@@ -265,12 +267,17 @@ class Sweep:
                 sums = self._exchange(exchange, last["sent"].reshape(groups, batch, passes.sent, hidden), weights)
                 sums = jnp.pad(sums, [(0, 0), (0, 0), (0, passes.sums * hidden - sums.shape[-1])])
                 old = {name: last[result] for name, result in in_place.items()}
-                last = run_pass({**operands, "pass": last["pass"], "sums": sums, **old}, aliases=in_place)
+                last = invoke(
+                    "scan", {**operands, "pass": last["pass"], "sums": sums, **old}, outputs, in_place, **attributes
+                )
             return last, None
 
         unroll = -(-8 // len(exchanges)) if self.platform == "cuda" else 1
         return jax.lax.scan(
-            step, run_pass({**operands, "pass": None, "sums": None}), length=self.loop.length, unroll=unroll
+            step,
+            invoke("scan", {**operands, "pass": None, "sums": None}, outputs, **attributes),
+            length=self.loop.length,
+            unroll=unroll,
         )[0]
 
     def _exchange(self, exchange: Exchange, sent: jax.Array, weights: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """`fuse_scans` for functions of NNX modules."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,9 @@ _TAG = "jaxgrad.fuse_scans"
 def fuse_scans(fn: Callable[..., Any], *, implementation: Implementation = None) -> Callable[..., Any]:
     """`jaxgrad.fuse_scans` for a module, or a function of modules. Their state is updated, as under `nnx.jit`."""
     # A bound method's module is an argument like the others.
-    own = [fn.__self__] if isinstance(getattr(fn, "__self__", None), nnx.Module) else []
-    call = fn.__func__ if own else fn  # type: ignore[attr-defined]
+    call, own = fn, []
+    if inspect.ismethod(fn) and isinstance(fn.__self__, nnx.Module):
+        call, own = fn.__func__, [fn.__self__]
 
     def pure(inputs: Any) -> Any:
         call, arguments, keywords = nnx.from_tree(inputs, ctxtag=_TAG, is_inner=True)

@@ -123,7 +123,7 @@ def test_every_operation(kind):
         special = (
             jnp.where(h == np.inf, np.nan, jnp.maximum(h, -np.inf)) + jnp.round(3 * h) + jax.lax.clamp(x / 2, h, x)
         )
-        h = jax.nn.sigmoid(sum(jnp.sin(apply(name)) for name in names) / 9 + special - 4)
+        h = jax.nn.sigmoid(sum(jnp.tanh(apply(name) / 2) for name in names) / 9 + special - 4)
         return h, h
 
     def run(h, xs, implementation):

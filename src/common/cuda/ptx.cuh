@@ -231,7 +231,7 @@ JAXGRAD_PTX void expect_bytes(uint32_t barrier, uint32_t bytes) {
 JAXGRAD_PTX bool phase_ended(uint32_t barrier, uint32_t parity) {
   uint32_t ended = 0;
   JAXGRAD_CLUSTER_ASM(
-      "{.reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
+      "{.reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(
           ended) : "r"(barrier),
       "r"(parity) : "memory");
   return ended;
@@ -252,11 +252,10 @@ JAXGRAD_PTX void wait_until(Ready ready) {
   __trap();
 }
 
-// Waits for what peers send(). Their stores release at the cluster's scope, so this acquires at it. The fence covers
-// shared memory alone, where an acquiring try_wait would also empty L1.
+// Waits for what peers send(). Their stores release at the cluster's scope, so this acquires at it. A
+// separate fence would make the warp wait for every global load in flight.
 JAXGRAD_PTX void wait_for_phase(uint32_t barrier, uint32_t parity) {
   wait_until([&] { return phase_ended(barrier, parity); });
-  JAXGRAD_CLUSTER_ASM("fence.acquire.sync_restrict::shared::cluster.cluster;" :: : "memory");
   __syncwarp();
 }
 
