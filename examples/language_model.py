@@ -16,6 +16,7 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
+import jaxgrad as jg
 import jaxgrad.nnx as layers
 
 SHAKESPEARE = Path(__file__).parent / "data" / "tinyshakespeare.txt.gz"
@@ -79,22 +80,53 @@ class ConvolutionStack(nnx.Module):
         return x, state
 
 
+def slstm_step(recurrent: jax.Array, state: Any, inputs: jax.Array) -> tuple[Any, jax.Array]:
+    """The sLSTM of Beck et al. (2024): exponential gates, which the running maximum `m` keeps in range."""
+    h, c, n, m = state  # each [batch, heads, width]
+    gates = inputs + jnp.einsum("bnh,nhk->bnk", h.astype(inputs.dtype), recurrent)
+    i, f, z, o = jnp.split(gates.astype(h.dtype), 4, -1)
+    kept = jax.nn.log_sigmoid(f) + m
+    m = jnp.maximum(kept, i)
+    i, f = jnp.exp(i - m), jnp.exp(kept - m)
+    c, n = f * c + i * jnp.tanh(z), f * n + i
+    h = jax.nn.sigmoid(o) * c / n
+    return (h, c, n, m), h.astype(inputs.dtype)
+
+
+class SLSTM(nnx.Module):
+    """A cell that jaxgrad does not have. `jg.scan` compiles the step above."""
+
+    def __init__(self, settings: Settings, implementation: Any, *, dtype: str, rngs: nnx.Rngs) -> None:
+        hidden, heads, self.implementation = settings.hidden, np.gcd(settings.hidden, 4).item(), implementation
+        self.inputs = nnx.List([nnx.Linear(hidden, 4 * hidden, dtype=dtype, rngs=rngs) for _ in range(settings.depth)])
+        self.recurrent = nnx.Param(jnp.zeros((settings.depth, heads, hidden // heads, 4 * hidden // heads)))
+        self.dropout = layers.Dropout(settings.dropout, implementation=implementation, rngs=rngs)
+
+    def init_state(self, batch_shape: tuple[int, ...]) -> list[Any]:
+        zeros = jnp.zeros((*batch_shape, *self.recurrent.shape[1:3]), jnp.float32)
+        return [(zeros, zeros, zeros + 1, zeros)] * len(self.inputs)
+
+    def __call__(self, x: jax.Array, states: Any) -> tuple[jax.Array, Any]:
+        states, x = list(states or self.init_state(x.shape[:1])), x.swapaxes(0, 1)
+        for i, project in enumerate(self.inputs):
+            inputs = project(self.dropout(x) if i else x).reshape(*x.shape[:2], self.recurrent.shape[1], -1)
+            step = functools.partial(slstm_step, self.recurrent[i].astype(inputs.dtype))
+            states[i], y = jg.scan(step, states[i], inputs, implementation=self.implementation)
+            x = y.reshape(x.shape)
+        return x.swapaxes(0, 1), states
+
+
 class LanguageModel(nnx.Module):
     def __init__(self, cell: str, vocabulary: int, settings: Settings, implementation: Any, rngs: nnx.Rngs) -> None:
         hidden, options = settings.hidden, {"dtype": settings.dtype, "rngs": rngs}
         self.embed = nnx.Embed(vocabulary, hidden, embedding_init=nnx.initializers.normal(1), **options)
-        self.body: Any = (
-            RECURRENT[cell](
-                hidden,
-                hidden,
-                num_layers=settings.depth,
-                dropout_rate=settings.dropout,
-                implementation=implementation,
-                **options,
+        if cell in RECURRENT:
+            stack = {"num_layers": settings.depth, "dropout_rate": settings.dropout}
+            self.body: Any = RECURRENT[cell](hidden, hidden, implementation=implementation, **stack, **options)
+        else:
+            self.body = (SLSTM if cell == "slstm" else ConvolutionStack)(
+                settings, implementation=implementation, **options
             )
-            if cell in RECURRENT
-            else ConvolutionStack(settings, implementation=implementation, **options)
-        )
         self.dropout = layers.Dropout(settings.dropout, implementation=implementation, rngs=rngs)
         self.head = nnx.Linear(hidden, vocabulary, **options)
 
@@ -215,7 +247,7 @@ def main(arguments: list[str] | None = None) -> float:
     parser.add_argument(
         "text", nargs="?", type=Path, default=SHAKESPEARE, help="UTF-8 text (default: Tiny Shakespeare)"
     )
-    parser.add_argument("--cell", choices=[*RECURRENT, "dynamic-conv"], default="lstm")
+    parser.add_argument("--cell", choices=[*RECURRENT, "slstm", "dynamic-conv"], default="lstm")
     parser.add_argument("--implementation", choices=["kernel", "reference"])
     sizes = ("steps", "hidden", "depth", "batch", "length")
     for name in sizes:

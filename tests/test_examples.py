@@ -6,13 +6,14 @@ import unicodedata
 import padded_sequences
 import pytest
 import recurrent_policy
+import spiking_network
 from helpers import NeedsFlax
 
 cora, language_model = NeedsFlax("cora"), NeedsFlax("language_model")
 TEXT = "the quick brown fox jumps over the lazy dog, naïvely.\n" * 60
 
 
-@pytest.mark.parametrize("cell", ["lstm", "egru", "dynamic-conv"])
+@pytest.mark.parametrize("cell", ["lstm", "egru", "slstm", "dynamic-conv"])
 def test_language_model(cell, tmp_path, capsys):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     sizes = ["--steps=150", "--hidden=48", "--depth=1", "--batch=8", "--length=24"]
@@ -37,6 +38,10 @@ def test_cora(model):
 
 def test_padded_sequences():
     assert padded_sequences.main() > 0.9
+
+
+def test_a_spiking_network():
+    assert spiking_network.main(["--implementation=kernel"]) > 0.9
 
 
 def test_a_policy_acts_and_trains_on_the_same_outputs():

@@ -16,6 +16,8 @@ KEYED = {"dropout_rate": 0.5, "key": np.zeros(2, np.uint32), **KERNEL}
 GRAPH = ([0, 1], [1, 2], 5)
 PROGRAMS = {
     "rnn": lambda x: jg.gru(x, rnn_arguments("gru", (), 1, 3, features=4)[1], lengths=1, **KERNEL)[0],
+    "scan unitwise": lambda x: jg.scan(lambda h, x: (h * x + x[0], h), x[0], x, **KERNEL)[1],
+    "scan with a product": lambda x: jg.scan(lambda h, y: (h @ x[:4, 0] * x[0, 0] + y, h), x[0], x, **KERNEL)[1],
     "graph attention": lambda x: jg.graph_attention(jg.Graph.from_edges(*GRAPH), x, x[..., 0], x[..., 1], **KEYED),
     "graph messages": lambda x: jg.send_ue_recv(jg.Graph.from_edges(*GRAPH), x, x[:2], reduce="max", **KERNEL),
     "conv": lambda x: jg.dynamic_conv(x, ROWS.reshape(5, 2, 2, 2), lengths=1, **KEYED),
@@ -51,7 +53,10 @@ def calls_of(f, monkeypatch):
 
 @pytest.mark.parametrize(
     ("program", "schedule"),
-    [*((program, "stepwise") for program in PROGRAMS), pytest.param("rnn", "grid", marks=pytest.mark.gpu)],
+    [
+        *((program, "stepwise") for program in PROGRAMS),
+        *(pytest.param(name, "grid", marks=pytest.mark.gpu) for name in ("rnn", "scan with a product")),
+    ],
 )
 def test_a_buffer_of_the_wrong_size_is_an_error(program, schedule, monkeypatch):
     with force_schedule(schedule):

@@ -7,6 +7,7 @@ some of these is constant along them.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -218,7 +219,7 @@ class Axes:
         return Frame([f for f in rest if f not in shared], [f for f in rest if f in shared], widths)
 
     def _find_widths(self) -> list[set[Factor]] | None:
-        """The sets of units, or `None` after making planes of factors that cannot be among them."""
+        """The sets of units, or `None` after a change to the factors, such as making planes of some."""
         arrays = [(_sites(self.of(x)), call) for x, call in self._arrays()]
         for factors, call in arrays:
             if call and (twice := [f for f in factors if factors.count(f) > 1]):
@@ -230,6 +231,7 @@ class Axes:
         ]
         wanted += [(call, self.summed(call)) for call in self._calls if call not in products]
         widths: list[set[Factor]] = []
+        in_order: list[list[Factor]] = []
         for call, axes in wanted:
             if not (units := set(_sites(axes))) or units in widths:
                 continue
@@ -238,9 +240,15 @@ class Axes:
             if clash or is_beside or (call not in products and size_of(units) <= _SHORT_SUM):
                 _make_planes(clash or units, call)
                 return None
-            if len(widths) == 2:
-                raise Unfit(f"{call} brings a third width of units into the step, where two can be fused")
             widths.append(units)
+            in_order.append(_sites(axes))
+            if len(widths) > 2:
+                # Units that never meet can share their threads.
+                twins = [(a, b) for a, b in itertools.combinations(in_order, 2) if size_of(a) == size_of(b)]
+                if not twins:
+                    raise Unfit(f"{call} brings a third width of units into the step, where two can be fused")
+                _identify(*twins[0], call)
+                return None
         return widths
 
     def summed(self, call: Call) -> list[Factor]:

@@ -268,8 +268,8 @@ def _retime(
         for turn, rows, own in zip(turns, operands, now, strict=False)
     ]
     dots = [column.detail.call for turn in turns for column in turn]
-    types = [x.dtype for call in dots for x in call.inputs]
-    if any(dtype not in FLOATS for dtype in types):
+    types = [x.dtype for call in dots for x in call.inputs if x.dtype != BOOL]
+    if any(dtype not in FLOATS for dtype in (*types, *(call.outputs[0].dtype for call in dots))):
         raise Unfit(f"{dots[0]} multiplies values that are not floats. Convert them first")
     return Core(
         split,

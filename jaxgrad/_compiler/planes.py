@@ -120,6 +120,7 @@ class Planes:
 
     def sent(self, operand: Value, x: Node) -> Node:
         """A node of a product's operand, as the product gets it."""
+        x = self._nodes.make("number", x, dtype=np.dtype(np.float32)) if x.dtype == BOOL else x
         return self._within(x) if self._is_narrow(self._axes.of(operand)) else x
 
     def _beside(self, x: Value, y: Value) -> np.ndarray:

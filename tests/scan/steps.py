@@ -193,6 +193,12 @@ def recurrent_lif(w, state, x):
     return [sigmoid(w[1]) * v + x[0] + dot(s, w[0]) - s, 0.95 * a + s], s
 
 
+@cell(["H H"], ["B H"], ["B H"])
+def boolean_spikes(w, state, x):
+    v = 0.9 * state[0] + x[0] + (state[0] > 0.5) @ w[0]
+    return [v], v
+
+
 @cell(["3 H 4H", "4 3 H"], ["B 3H"] * 4, ["B 12H"])
 def slstm(w, state, x):
     h, c, n, m = (part.reshape(len(part), 3, -1) for part in state)

@@ -119,7 +119,8 @@ def random_scan(seed):
         )
         return jax.tree.map(lambda x: x.astype(float), (states, index, jax.random.key_data(key), ys))
 
-    return f, (weights, [draw(*batch, hidden) for _ in range(count)], xs), not has_unsupported
+    # A second width of 1 is shared by all units, where a custom derivative does not fit.
+    return f, (weights, [draw(*batch, hidden) for _ in range(count)], xs), not has_unsupported and other > 1
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGRAD_TEST_STEPS", "24"))))
