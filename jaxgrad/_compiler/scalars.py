@@ -1,6 +1,7 @@
 """JAX's elementwise primitives as nodes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +15,14 @@ from jaxgrad._compiler.program import Call, Program, Value, calls_behind
 # These change a type or a name, or sum what the packing of the operands sums in any case.
 IDENTITIES = ("copy", "copy_p", "name", "pvary", "psum_invariant", "sharding_constraint", "reshard")
 _OTHERS = ("add_any", "convert_element_type", "integer_pow", "one_minus_square", "select_n", "square", "stop_gradient")
+_NAMES = {*ARITHMETIC, *DECISIONS, *LOGIC, *IDENTITIES, *_OTHERS}
 _ON_BOOLS = ("and", "or", "xor", "not", "eq", "ne", "select_n", "convert_element_type", "stop_gradient", *IDENTITIES)
 _ON_INTEGERS = ("select_n", "convert_element_type", "stop_gradient", "eq", "ne", "lt", "le", "gt", "ge", *IDENTITIES)
 
 
 def is_elementwise(call: Call) -> bool:
     """Integers count only as choices among small literals, as `where(spike, 1, 0)` makes, so floats can hold them."""
-    if call.name not in (*ARITHMETIC, *DECISIONS, *LOGIC, *IDENTITIES, *_OTHERS) or call.options.get("accuracy"):
+    if call.name not in _NAMES or call.options.get("accuracy"):
         return False
     types = [x.dtype for x in (*call.inputs, *call.outputs)]
     if not all(dtype in FLOATS or dtype in (BOOL, jnp.int32, jnp.int64) for dtype in types):
@@ -30,8 +32,13 @@ def is_elementwise(call: Call) -> bool:
     if call.name == "convert_element_type":
         return not (types[0] in FLOATS and types[1].kind == "i")
     if types[0] in FLOATS:
-        return call.name not in LOGIC
+        return _has_plain_rule(call.name, len(call.inputs)) if call.name in ARITHMETIC else call.name not in LOGIC
     return call.name in (_ON_BOOLS if types[0] == BOOL else _ON_INTEGERS)
+
+
+def _has_plain_rule(op: str, count: int) -> bool:
+    """Another version of jax may differentiate an operation by means that the kernel lacks."""
+    return all(call.name in _NAMES for i in range(count) for call in calls_behind([_pullback(op, count, i)[1]]))
 
 
 def apply(nodes: Nodes, call: Call, *operands: Node, floats: Any = None) -> Node:
@@ -96,6 +103,8 @@ def pull_back(nodes: Nodes, x: Node, operands: Sequence[Node], wanted: int, cota
 def _pullback(op: str, count: int, wanted: int) -> tuple[list[Value], Value]:
     def gradient(*scalars: jax.Array) -> jax.Array:
         *operands, cotangent = scalars
+        if op in ("erf", "erfc"):  # from jax 0.12, their rule takes floats apart
+            return cotangent * (2 if op == "erf" else -2) / math.sqrt(math.pi) * jnp.exp(-(operands[0] ** 2))
         _, pullback = jax.vjp(
             lambda x: getattr(jax.lax, op)(*operands[:wanted], x, *operands[wanted + 1 :]), operands[wanted]
         )

@@ -112,13 +112,17 @@ class Segments {
 
   JAXGRAD_INLINE int32_t begin(int32_t node) const { return lesser<uint32_t>(offsets_[node], end(node)); }
   JAXGRAD_INLINE int32_t end(int32_t node) const { return lesser<uint32_t>(offsets_[node + 1], reach_); }
-  JAXGRAD_INLINE int32_t id(uint32_t position, int further = 0) const {
-    return lesser<uint32_t>((ids_ + position)[further], reach_ - 1);
-  }
+  JAXGRAD_INLINE int32_t id(uint32_t position) const { return lesser<uint32_t>(ids_[position], reach_ - 1); }
+  JAXGRAD_INLINE Edge edge(int32_t node, uint32_t position) const { return in_range(fetch(node, position, 0, true)); }
 
-  JAXGRAD_INLINE Edge edge(int32_t node, uint32_t position, int further = 0) const {
-    return {int32_t(lesser<uint32_t>((neighbours_ + position)[further], last_neighbour_)), node,
-            needs_ids_ ? id(position, further) : 0};
+  // edge() in two halves, so that the loads of several edges can be under way at once. One that is not real is 0.
+  JAXGRAD_INLINE Edge fetch(int32_t node, uint32_t position, int further, bool is_real) const {
+    return {is_real ? (neighbours_ + position)[further] : 0, node,
+            is_real && needs_ids_ ? (ids_ + position)[further] : 0};
+  }
+  JAXGRAD_INLINE Edge in_range(const Edge& e) const {
+    return {int32_t(lesser<uint32_t>(e.neighbour, last_neighbour_)), e.own,
+            int32_t(lesser<uint32_t>(e.id, reach_ - 1))};
   }
 
  private:

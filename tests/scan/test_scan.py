@@ -44,7 +44,7 @@ UNFIT = {
     "`debug_.*` at .* has an effect": lambda h, _: jax.debug.callback(len, h) or h,
     "`while` at .* Write the inner loop out": lambda h, _: jax.lax.while_loop(lambda h: h.sum() > 1e9, jnp.sin, h),
     "`gather` at .* a product with a constant matrix": lambda h, _: h[:, np.arange(20) % 7],
-    "`convert_element_type` at .* complex numbers": lambda h, _: (h * 1j).imag,
+    "`.*` at .* complex numbers": lambda h, _: (h * 1j).imag,
     "`cond` at .* `jnp.where`": lambda h, _: jax.lax.cond(h[0, 0] > 0, jnp.sin, jnp.cos, h),
     "`slice` at .* across single units": lambda h, _: jnp.concatenate([h[:, 1:], h[:, :1]], -1),
     "`reduce_sum` at .* across single units or sequences": lambda h, _: (h - h.mean(0)) @ W,

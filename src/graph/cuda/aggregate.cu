@@ -41,8 +41,8 @@ __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t n
   for (first += way * kAtOnce; first < end; first += kAtOnce * ways) {
     // Past the end, row 0 is fetched, which needs no branch.
     const uint32_t left = end - first;
-    const auto edges =
-        generate<kAtOnce>([&](int i) { return i < left ? segments.edge(node, first, i) : Edge{0, node, 0}; });
+    const auto found = generate<kAtOnce>([&](int i) { return segments.fetch(node, first, i, i < left); });
+    const auto edges = generate<kAtOnce>([&](int i) { return segments.in_range(found[i]); });
     const auto fetched = generate<kAtOnce>([&](int i) { return reducer.fetch(edges[i]); });
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
