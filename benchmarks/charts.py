@@ -10,6 +10,8 @@ import matplotlib.pyplot as plt
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
 BLUE, GREY = "#2b6cb0", "#777777"
 LABELS = {
+    "scan": "any step",
+    "staged": "any step, with norms or two products",
     "lstm": "LSTM",
     "gru": "GRU",
     "egru": "event-based GRU",

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import importlib.util
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -203,12 +204,13 @@ def flax_cases() -> Iterator[Case]:
                 )
 
 
-def first_calls() -> None:
+def first_calls(names: Iterable[str]) -> None:
     """Seconds from a function to its first result. Run it twice: the second time, the steps' cache is warm."""
     jax.block_until_ready(
         jax.grad(lambda w: jg.scan(lambda h, _: (jnp.sin(h @ w), h), w, length=20)[1].sum())(jnp.ones((32, 32)))
     )
-    for name, (kind, shape, dtype) in (WORKLOADS | STAGED_WORKLOADS).items():
+    for name in names:
+        kind, shape, dtype = (WORKLOADS | STAGED_WORKLOADS)[name]
         inputs, seconds = arguments(CELLS[kind], *shape, dtype), []
         for scan in (jax.lax.scan, jg.scan):
             start = time.perf_counter()
@@ -219,4 +221,4 @@ def first_calls() -> None:
 
 
 if __name__ == "__main__":
-    first_calls()
+    first_calls(sys.argv[1:] or [*WORKLOADS, *STAGED_WORKLOADS])

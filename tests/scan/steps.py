@@ -218,7 +218,8 @@ def slstm(w, state, x):
 
 @cell(["H 4H", "4H", "H"], ["B H", "B H"], ["B 4H"])
 def norm_lstm(w, state, x):
-    o, c = lstm_update(x[0] + norm(dot(state[0], w[0]), w[1]), state[1])
+    """With a larger gain, the steps amplify rounding until it hides faults."""
+    o, c = lstm_update(x[0] + norm(dot(state[0], w[0]), w[1] / 2), state[1])
     h = o * jnp.tanh(norm(c, w[2]))
     return [h, c], h
 

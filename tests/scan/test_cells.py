@@ -64,6 +64,8 @@ def test_schedules(name, schedule):
         pytest.skip("this GPU has no clusters")
     case = NAMES.index(name) + len(schedule)
     batch, hidden = ODD_SIZES[case % len(ODD_SIZES)]
+    if schedule == "cluster":  # under "highest" it takes operands up to 256 wide, and some here are 2H
+        hidden = min(hidden, 127)
     with force_schedule(schedule):  # 19 steps go once round the grid's ring
         check_cell(name, reverse=case % 2 == 0, steps=19, batch=batch, hidden=hidden)
 

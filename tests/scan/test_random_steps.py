@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,8 @@ UNSUPPORTED = [
     ),
     lambda x: x + (3 * x).astype(int) % 2,
 ]
+# What a step of supported operations may still run into, about once in 200.
+KNOWN_LIMITS = "takes and gives 1[1-9] arrays|a value that several units share"
 
 
 def random_scan(seed):
@@ -119,15 +122,14 @@ def random_scan(seed):
         )
         return jax.tree.map(lambda x: x.astype(float), (states, index, jax.random.key_data(key), ys))
 
-    # A second width of 1 is shared by all units, where a custom derivative does not fit.
-    return f, (weights, [draw(*batch, hidden) for _ in range(count)], xs), not has_unsupported and other > 1
+    return f, (weights, [draw(*batch, hidden) for _ in range(count)], xs), not has_unsupported
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGRAD_TEST_STEPS", "24"))))
 def test_a_random_step(seed, x64):
     f, arguments, fits = random_scan(seed)
     (entry,) = jg.explain_scans(f, *arguments, "kernel")
-    assert entry.fused or not fits or "takes and gives" in entry.reason, entry.reason
+    assert entry.fused or not fits or re.search(KNOWN_LIMITS, entry.reason), entry.reason
     if not entry.fused:
         with pytest.raises(ValueError, match="cannot be fused"):
             jax.eval_shape(functools.partial(f, implementation="kernel"), *arguments)
