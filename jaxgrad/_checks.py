@@ -37,7 +37,7 @@ class Checks:
     def optional(self, name: str, value: Any) -> Any:
         return None if value is None else self.array(name, value)
 
-    def lengths(self, name: str, value: Any) -> Any:
+    def lengths(self, name: str, value: Any, least: int = 0) -> Any:
         """Integers of any size, as int32 without wrapping around."""
         if value is None:
             return None
@@ -47,7 +47,7 @@ class Checks:
             raise self.error(name, "an integer type", value.dtype, TypeError)
         if value.dtype == jnp.int32 or value.dtype.itemsize < 4:
             return value.astype(np.int32)
-        return value.clip(0, _INT32_MAX).astype(np.int32)
+        return value.clip(0 if value.dtype.kind == "u" else least, _INT32_MAX).astype(np.int32)
 
     def choice(self, name: str, value: Any, options: Sequence[Any]) -> None:
         if not isinstance(value, str | None) or value not in options:

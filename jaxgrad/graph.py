@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxgrad._arrays import usual_promotion
 from jaxgrad._checks import Checks
-from jaxgrad._ffi.graph_check import describe_report, find_bad_index, raise_at_run_time
+from jaxgrad._ffi.graph_check import describe_report, find_bad_index, is_out_of_range, raise_at_run_time
 from jaxgrad._transforms.explicit_axes import with_automatic_axes
 
 _LARGEST = 2**31 - 2
@@ -86,7 +86,12 @@ class Graph:
     @staticmethod
     @usual_promotion()
     def from_edges(
-        senders: ArrayLike, receivers: ArrayLike, num_nodes: int | tuple[int, int], *, mask: ArrayLike | None = None
+        senders: ArrayLike,
+        receivers: ArrayLike,
+        num_nodes: int | tuple[int, int],
+        *,
+        mask: ArrayLike | None = None,
+        mode: Literal["raise", "drop"] = "raise",
     ) -> "Graph":
         """Builds a graph on the device, eagerly or under `jit`.
 
@@ -95,29 +100,29 @@ class Graph:
             receivers: the same for the other end.
             num_nodes: a count, or `(senders, receivers)` for a bipartite graph.
             mask: `bool[edges]`. A false edge is padding, and may hold any index.
+            mode: `"drop"` masks an edge whose index is out of range. It checks nothing, and so never waits.
 
         Raises:
             ValueError: for an index out of range. Under `jit` the same message comes as a run-time error.
         """
+        _CHECK.choice("mode", mode, ("raise", "drop"))
         counts = _node_counts(num_nodes)
         ends = [_index_array(name, end) for name, end in (("senders", senders), ("receivers", receivers))]
         if ends[0].ndim != 1 or len(ends[0]) > _LARGEST:
             raise _CHECK.error("senders", f"shape (edges,), with at most {_LARGEST} of them", ends[0].shape)
         _CHECK.shape("receivers", ends[1], "(edges,)", ends[0].shape)
         if mask is not None:
-            mask = _host_or_device_array("mask", mask)
-            _CHECK.boolean("mask", mask)
-            _CHECK.shape("mask", mask, "(edges,)", ends[0].shape)
+            mask = _edge_mask(_CHECK, mask, len(ends[0]))
 
         words = tuple(map(_as_words, ends))
         signed = tuple(bool(jnp.issubdtype(end.dtype, jnp.signedinteger)) for end in ends)
         is_traced = any(isinstance(x, jax.core.Tracer) for x in (*ends, mask))
         with _placed_as(*ends, mask):
-            if not is_traced:
+            if mode == "raise" and not is_traced:
                 with jax.ensure_compile_time_eval():
                     if problem := describe_report(np.asarray(find_bad_index(words, mask, counts, signed))):
                         raise ValueError(f"{_CHECK.op}: {problem}")
-            return _build(words, mask, counts, signed, is_traced)
+            return _build(words, mask, counts, signed, mode == "raise" and is_traced)
 
     @property
     def num_senders(self) -> int:
@@ -143,6 +148,18 @@ class Graph:
     @property
     def out_degrees(self) -> jax.Array:
         return jnp.diff(self.by_sender.offsets)
+
+    def reverse(self) -> "Graph":
+        """The same edges in the same order, each from its receiver to its sender. It sorts nothing."""
+        checked_graph(Checks("Graph.reverse"), self)
+        return Graph(self.receivers, self.senders, self.by_receiver, self.by_sender, self.has_self_loops)
+
+    def with_mask(self, mask: ArrayLike) -> "Graph":
+        """The graph without the edges where `mask` is false. Those that were masked stay so. It sorts nothing."""
+        check = Checks("Graph.with_mask")
+        graph, mask = checked_graph(check, self), _edge_mask(check, mask, self.num_edges)
+        with _placed_as(graph.senders, mask):
+            return _edited(graph, mask, loops=False)
 
     def with_self_loops(self) -> "Graph":
         """The graph with exactly one self loop at each node: those it had are masked, and new ones follow its edges.
@@ -212,6 +229,13 @@ def _host_or_device_array(name: str, value: Any) -> Any:
     return _CHECK.array(name, value) if on_device else np.asarray(value)
 
 
+def _edge_mask(check: Checks, value: Any, edges: int) -> Any:
+    mask = _host_or_device_array("mask", value)
+    check.boolean("mask", mask)
+    check.shape("mask", mask, "(edges,)", (edges,))
+    return mask
+
+
 def _index_array(name: str, value: Any) -> Any:
     array = _host_or_device_array(name, value)
     if array.size == 0:
@@ -230,6 +254,8 @@ def _as_words(end: Any) -> tuple[Any, Any]:
 def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: tuple[bool, ...], check: bool) -> Graph:
     def build(words: Any, mask: jax.Array | None) -> Graph:
         real = jnp.ones(words[0][0].shape, bool) if mask is None else mask
+        for (low, high), count in zip(words, counts, strict=True):
+            real &= ~is_out_of_range(low, high, count)
         if check:
             # A graph with a bad index has no edges, and every array of it waits for the error.
             report = find_bad_index(words, mask, counts, signed)
@@ -249,15 +275,23 @@ def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
     return Index(jnp.cumsum(counts, dtype=jnp.int32), other[ids], ids)
 
 
-@jax.jit
-@usual_promotion()
 def _add_self_loops(graph: Graph) -> Graph:
-    edges, loops = graph.num_edges, jnp.arange(min(graph.num_senders, graph.num_receivers), dtype=jnp.int32)
+    return _edited(graph, graph.senders != graph.receivers, loops=True)
+
+
+@functools.partial(jax.jit, static_argnames="loops")
+def _edited(graph: Graph, kept: jax.Array, *, loops: bool) -> Graph:
+    return with_automatic_axes(functools.partial(_edit, loops), lambda *_: PartitionSpec(), graph, kept)
+
+
+@usual_promotion()
+def _edit(adds_loops: bool, graph: Graph, stays: jax.Array) -> Graph:
+    edges = graph.num_edges
+    loops = jnp.arange(min(graph.num_senders, graph.num_receivers) * adds_loops, dtype=jnp.int32)
     if edges + len(loops) > _LARGEST:
         raise ValueError(f"Graph.with_self_loops: needs at most {_LARGEST} edges, got {edges + len(loops)}")
     senders, receivers = (
-        jnp.concatenate([jnp.where(graph.senders == graph.receivers, -1, end), loops])
-        for end in (graph.senders, graph.receivers)
+        jnp.concatenate([jnp.where(stays, end, -1), loops]) for end in (graph.senders, graph.receivers)
     )
 
     def insert(index: Index, own: jax.Array, other: jax.Array) -> Index:
@@ -273,4 +307,4 @@ def _add_self_loops(graph: Graph) -> Graph:
         return Index(offsets, other[ids], ids)
 
     by_sender, by_receiver = insert(graph.by_sender, senders, receivers), insert(graph.by_receiver, receivers, senders)
-    return Graph(senders, receivers, by_sender, by_receiver, has_self_loops=True)
+    return Graph(senders, receivers, by_sender, by_receiver, adds_loops)

@@ -38,30 +38,45 @@ class PartitionedGraph:
         in_degrees: `[parts, rows]`.
         local: the edges within each part.
         remote: `[parts, parts - 1, ...]`: those from the part that is 1, 2, ... places further round the ring.
+        num_nodes: of the whole graph.
     """
 
     node_ids: Any
     in_degrees: Any
     local: Block
     remote: Block
+    num_nodes: int = dataclasses.field(metadata={"static": True})
 
     @property
     def edge_counts(self) -> Any:
         return self.in_degrees.sum(-1)
 
-    def split_nodes(self, x: ArrayLike) -> np.ndarray:
-        """On the host, from `[nodes, ...]` to `[parts * rows, ...]`, with zeros as padding."""
-        return _take(np.asarray(x), np.ravel(self.node_ids))
+    def split_nodes(self, x: ArrayLike) -> Any:
+        """From `[nodes, ...]` to `[parts * rows, ...]`, with zeros as padding. Unless traced, it runs on the host."""
+        x = _arrays_for(x, self).asarray(x)
+        Checks("PartitionedGraph.split_nodes").shape("x", x, "(nodes, ...)", (self.num_nodes, *x.shape[1:]))
+        return _take(x, self.node_ids.ravel())
 
-    def merge_nodes(self, x: ArrayLike) -> np.ndarray:
+    def merge_nodes(self, x: ArrayLike) -> Any:
         """The inverse of `split_nodes`."""
-        ids = np.ravel(self.node_ids)
-        return np.asarray(x)[np.argsort(ids)[(ids < 0).sum() :]]
+        arrays, rows = _arrays_for(x, self), self.node_ids.size
+        x = arrays.asarray(x)
+        Checks("PartitionedGraph.merge_nodes").shape("x", x, "(parts * rows, ...)", (rows, *x.shape[1:]))
+        return x[arrays.argsort(arrays.asarray(self.node_ids).ravel())[rows - self.num_nodes :]]
 
-    def split_edges(self, e: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """On the host, from `[edges, ...]` to the `edge_weights` of `aggregate`."""
-        local, remote = (_take(np.asarray(e), np.asarray(block.edge_ids)) for block in (self.local, self.remote))
-        return local, remote
+    def split_edges(self, e: ArrayLike) -> tuple[Any, Any]:
+        """From `[edges, ...]` to the `edge_weights` of `aggregate`."""
+        return _take(e, self.local.edge_ids), _take(e, self.remote.edge_ids)
+
+    def without_self_loops(self) -> tuple["PartitionedGraph", jax.Array]:
+        """Inside `shard_map`. Also gives, for each local edge, the row whose loop it was, or one past the last."""
+        block, rows = jax.tree.map(lambda a: a[0], self.local), self.node_ids.shape[1]
+        senders, receivers = block.sent[block.graph.senders], block.received[block.graph.receivers]
+        is_loop = block.graph.mask & (senders == receivers)
+        loops = jnp.where(is_loop, receivers, rows)
+        local = self.local._replace(graph=jax.tree.map(lambda a: a[None], block.graph.with_mask(~is_loop)))
+        degrees = self.in_degrees.at[0, loops].add(-1, mode="drop")
+        return dataclasses.replace(self, in_degrees=degrees, local=local), loops
 
     def aggregate(
         self,
@@ -159,7 +174,7 @@ def partition_graph(graph: Graph, num_parts: int, *, owners: ArrayLike | None = 
         return block._replace(sent=block.sent[asker, np.arange(len(distances))])
 
     local = jax.tree.map(lambda a: a[:, 0], blocks(range(1)))
-    return PartitionedGraph(node_ids, _take(degrees, node_ids), local, blocks(range(1, parts)))
+    return PartitionedGraph(node_ids, _take(degrees, node_ids), local, blocks(range(1, parts)), nodes)
 
 
 def _balance(degrees: np.ndarray, parts: int) -> np.ndarray:
@@ -219,8 +234,17 @@ def _stack(lists: list[np.ndarray], padding: int) -> np.ndarray:
     return stacked
 
 
-def _take(x: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def _arrays_for(*trees: Any) -> Any:
+    """NumPy unless something is traced: a whole graph's arrays may not fit one device."""
+    return jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees)) else np
+
+
+def _take(x: Any, ids: Any) -> Any:
     """The rows that `ids` names, and zeros for -1."""
+    if _arrays_for(x, ids) is jnp:
+        x = jnp.asarray(x)
+        return jnp.concatenate([x, jnp.zeros_like(x, shape=(1, *x.shape[1:]))])[ids]
+    x, ids = np.asarray(x), np.asarray(ids)
     taken = np.zeros(ids.shape + x.shape[1:], x.dtype)
     taken[ids >= 0] = x[ids[ids >= 0]]
     return taken

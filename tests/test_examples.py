@@ -3,6 +3,7 @@
 import math
 import unicodedata
 
+import force_field
 import padded_sequences
 import pytest
 import recurrent_policy
@@ -34,6 +35,10 @@ def test_text_as_other_systems_save_it(tmp_path):
 @pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
 def test_cora(model):
     assert cora.main([f"--model={model}", "--epochs=60"]) > 0.7
+
+
+def test_a_force_field():
+    assert force_field.main() < 0.15
 
 
 def test_padded_sequences():

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._arrays import Arrays, wide
-from jaxgrad._ffi.devices import BuiltOperation
+from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.dropout import NOISE, local_noise, noise_operands
 from jaxgrad._ffi.library import invoke_on, native
 from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference.conv import Geometry, convolve
 from jaxgrad.reference.dropout import Noise, strides_of
@@ -28,7 +29,7 @@ class Constants(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Convolution(BuiltOperation):
+class Convolution(Built, Operation):
     """Its inputs are `(x, weights)`."""
 
     geometry: Geometry

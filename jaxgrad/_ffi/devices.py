@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxgrad._ffi import library
-from jaxgrad._transforms.operation import Operation
+from jaxgrad._transforms.operation import Computation
 from jaxgrad._transforms.platforms import Platform
 
 # Assumed when lowering without a GPU: the least that any supported one offers.
@@ -47,7 +47,7 @@ def obstacle(platform: Platform) -> str | None:
     return None
 
 
-class BuiltOperation(Operation):
+class Built(Computation):
     """An op whose kernels are in the library."""
 
     def obstacle(self, platform: Platform) -> str | None:

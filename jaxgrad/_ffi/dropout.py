@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._arrays import Arrays
-from jaxgrad._ffi.devices import BuiltOperation
+from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.library import invoke_on
 from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference import dropout as reference
 from jaxgrad.reference.dropout import Noise
@@ -51,7 +52,7 @@ def merge_axes(sizes: Sequence[int], *strides: Sequence[int]) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Dropout(BuiltOperation):
+class Dropout(Built, Operation):
     mask_shape: tuple[int, ...]
 
     name = "dropout"

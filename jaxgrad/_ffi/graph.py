@@ -1,4 +1,4 @@
-"""The graph ops as kernels. Each backward pass is a gather too, over the index by sender or the caller's edges."""
+"""The graph ops that are not linear. Each backward pass is a gather too, by sender or over the caller's edges."""
 
 import dataclasses
 import math
@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import along_rows, roomy, wide
-from jaxgrad._ffi.devices import BuiltOperation
+from jaxgrad._arrays import roomy, wide
+from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.dropout import noise_operands
 from jaxgrad._ffi.graph_kernel import GraphCall, Operand
+from jaxgrad._ffi.graph_messages import KernelEdges, Messages, Routes, shared_among, with_features
+from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import Operation, apply
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.graph import Graph
 from jaxgrad.reference import graph as reference
 from jaxgrad.reference.dropout import Noise
+from jaxgrad.reference.graph import Edges
 
 # Up to so many edges times features, dividing by the ties at each edge is quicker than another launch.
 _LAUNCH_IN_MESSAGES = 2**22
@@ -22,102 +26,61 @@ _LEAST_FEATURES = 8  # a narrower row takes as long to fetch
 
 
 @dataclasses.dataclass(frozen=True)
-class MessagePassing(BuiltOperation):
-    """`op` of one or two inputs on each edge, reduced by receiver unless `reduce` is `None`."""
+class Extreme(Built, Operation):
+    """The max or the min of messages, by receiver."""
 
-    label: str
-    roles: tuple[str, ...]
-    op: str
-    reduce: str | None
+    messages: Messages
 
     @property
     def name(self) -> str:
-        return self.label
+        return self.messages.name
 
     def reference(self, inputs: tuple[jax.Array, ...], constants: Graph) -> jax.Array:
-        dtype, ends = inputs[0].dtype, {"sender": constants.senders, "receiver": constants.receivers}
-        widened = (x.astype(wide(dtype)) if jnp.issubdtype(dtype, jnp.floating) else x for x in inputs)
-        a, *b = (
-            reference.where_real(x, constants.senders, 1) if role == "edge" else reference.on_edges(x, ends[role])
-            for x, role in zip(widened, self.roles, strict=True)
-        )
-        messages = reference.message(self.op, a, b[0] if b else None)
-        if self.reduce is None:
-            return reference.where_real(messages, constants.senders, 0).astype(dtype)
-        return reference.reduce_by_receiver(self.reduce, messages, constants.receivers, constants.num_receivers).astype(
-            dtype
-        )
+        return self.messages.reference(inputs, Routes(constants))
 
-    def forward(
-        self, platform: Platform, inputs: tuple[jax.Array, ...], constants: Graph, *, save: bool
-    ) -> tuple[jax.Array, Any]:
+    def forward(self, platform: Platform, inputs: Any, constants: Graph, *, save: bool) -> tuple[jax.Array, Any]:
         # Ties are found on the messages before rounding, so the saved extreme is wide.
-        save = save and self.reduce in ("max", "min")
-        summed = (inputs[0].ndim - 2,) if self.op == "dot" else ()
-        call = GraphCall("message", self._to, self._elementwise, self.reduce or "sum", summed, widen=save, save=save)
-        results = call(platform, constants, self._operands(inputs))
+        call = GraphCall("message", "receiver", self.messages.op, self.messages.reduce, widen=save, save=save)
+        results = call(platform, constants, self.messages.operands(inputs))
         return results["out"].astype(inputs[0].dtype), results if save else None
 
     def backward(
         self, platform: Platform, inputs: Any, constants: Graph, residuals: Any, cotangents: jax.Array
     ) -> tuple[jax.Array, ...]:
-        def gradients(g: jax.Array, **extremes: Operand) -> tuple[jax.Array, ...]:
-            alike = tuple(x.astype(g.dtype) for x in inputs)
-            return tuple(
-                self._gradient(platform, i, alike, constants, extremes, (g, self._to)).astype(x.dtype)
-                for i, x in enumerate(inputs)
-            )
-
-        def divided(by: jax.Array) -> jax.Array:
-            return (cotangents / jnp.maximum(by, 1).astype(wide(cotangents.dtype))).astype(roomy(cotangents.dtype))
-
-        if not residuals:
-            is_mean = self.reduce == "mean"
-            return gradients(divided(along_rows(constants.in_degrees, cotangents)) if is_mean else cotangents)
-        extreme, ties = (residuals["out"], "receiver"), residuals["extra"]
+        roles, ties = self.messages.roles, residuals["extra"]
         messages = constants.num_edges * max(math.prod(ties.shape[1:]), _LEAST_FEATURES)
-        if self.roles == ("sender",) and messages <= _LAUNCH_IN_MESSAGES:
-            return gradients(cotangents, p=extreme, q=(ties, "receiver"))
-        return gradients(divided(ties), p=extreme)
+        divides = roles == ("sender",) and messages <= _LAUNCH_IN_MESSAGES
+        g = cotangents if divides else shared_among(ties, cotangents)
+        by_receiver = {"g": g, "p": residuals["out"]} | ({"q": ties} if divides else {})
+        operands = self.messages.operands([x.astype(g.dtype) for x in inputs])
+        operands |= {name: (x, "receiver") for name, x in by_receiver.items()}
+        calls = map(GraphCall, ("left_gradient", "right_gradient"), roles, [self.messages.op] * 2)
+        return tuple(
+            with_features(x.shape[1:], call, platform, constants, operands).astype(x.dtype)
+            for x, call in zip(inputs, calls, strict=True)
+        )
 
-    @property
-    def _to(self) -> str:
-        return "edge" if self.reduce is None else "receiver"
-
-    @property
-    def _elementwise(self) -> str:
-        return "mul" if self.op == "dot" else self.op
-
-    def _operands(self, inputs: tuple[jax.Array, ...]) -> dict[str, Operand]:
-        return dict(zip("ab", zip(inputs, self.roles, strict=True), strict=False))
-
-    def _gradient(
-        self, platform: Platform, side: int, inputs: Any, graph: Graph, extremes: dict[str, Operand], g: Operand
-    ) -> jax.Array:
-        x, to, op, operands = inputs[side], self.roles[side], self._elementwise, self._operands(inputs)
-        if extremes or (op == "div" and side == 1):
-            call = GraphCall(("left_gradient", "right_gradient")[side], to, op)
-            operands |= {"g": g} | extremes
-        elif op in ("mul", "div"):
-            call, operands = GraphCall("message", to, op), {"a": g, "b": operands["ba"[side]]}
-        else:
-            call, operands = GraphCall("message", to, negate=op == "sub" and side == 1), {"a": g}
-
-        features = jnp.broadcast_shapes(*(rows.shape[1:] for rows, _ in operands.values()))
-        summed = tuple(i for i, size in enumerate(features) if size > x.shape[i + 1])
-        if to == "edge":
-            return dataclasses.replace(call, summed=summed)(platform, graph, operands)["out"]
-        full = dataclasses.replace(call, widen=bool(summed))(platform, graph, operands)["out"]
-        return jnp.broadcast_to(full.sum([i + 1 for i in summed], keepdims=True).astype(x.dtype), x.shape)
+    def for_higher_orders(self, implementation: Implementation, inputs: Any, constants: Graph) -> jax.Array:
+        """The mean of the messages that win."""
+        edges, op = KernelEdges(constants, self.name, implementation), self.messages
+        operands = list(op.operands([x.astype(wide(x.dtype)) for x in inputs]).values())
+        x, role = operands[0] if op.op == "copy" else (edges.send(op.op, "edge", *operands), "edge")
+        rivals = jax.lax.stop_gradient(x)
+        routes = Routes(constants, rivals, edges.send("copy", "receiver", (rivals, role), reduce=op.reduce))
+        winners = Messages(self.name, (role,), "copy", "receiver", op.features, rivals=role)
+        sums, ties = (apply(winners, implementation, (y,), routes) for y in (x, jnp.ones_like(x)))
+        return shared_among(ties, sums).astype(inputs[0].dtype)
 
 
 @dataclasses.dataclass(frozen=True)
-class EdgeSoftmax(BuiltOperation):
+class EdgeSoftmax(Built, Operation):
     name = "edge_softmax"
 
     def reference(self, inputs: jax.Array, constants: Graph) -> jax.Array:
-        scores = inputs.astype(wide(inputs.dtype))
-        return reference.edge_softmax(scores, constants.receivers, constants.num_receivers).astype(inputs.dtype)
+        return reference.edge_softmax(Edges(constants), inputs)
+
+    def for_higher_orders(self, implementation: Implementation, inputs: jax.Array, constants: Graph) -> jax.Array:
+        return reference.edge_softmax(KernelEdges(constants, self.name, implementation), inputs)
 
     def forward(self, platform: Platform, inputs: jax.Array, constants: Graph, *, save: bool) -> tuple[jax.Array, Any]:
         # The backward pass scales the weights, which at a high degree are too small for float16.
@@ -143,15 +106,23 @@ class AttentionConstants(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(BuiltOperation):
+class Attention(Built, Operation):
     """Its inputs are `(values, sender_scores, receiver_scores)`. `src/graph/attention.h` derives the gradients."""
 
     name = "graph_attention"
 
     def reference(self, inputs: Any, constants: AttentionConstants) -> jax.Array:
-        (values, sender_scores, receiver_scores), (graph, slope, noise) = inputs, constants
+        return self._on(Edges(constants.graph), inputs, constants)
+
+    def for_higher_orders(
+        self, implementation: Implementation, inputs: Any, constants: AttentionConstants
+    ) -> jax.Array:
+        return self._on(KernelEdges(constants.graph, self.name, implementation), inputs, constants)
+
+    def _on(self, edges: Edges, inputs: Any, constants: AttentionConstants) -> jax.Array:
+        values, sender_scores, receiver_scores = inputs
         return reference.graph_attention(
-            values, sender_scores, receiver_scores, graph.senders, graph.receivers, slope, noise
+            edges, values, sender_scores, receiver_scores, constants.slope, constants.noise
         )
 
     def forward(

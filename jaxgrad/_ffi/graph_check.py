@@ -12,6 +12,11 @@ from jaxgrad._ffi import devices, library
 from jaxgrad._transforms.platforms import Platform, by_platform
 
 
+def is_out_of_range(low: jax.Array, high: jax.Array | None, count: int) -> jax.Array:
+    """As unsigned, a negative index is past every count."""
+    return (low.astype(jnp.uint32) >= count) | (False if high is None else high != 0)
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def find_bad_index(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: tuple[bool, ...]) -> jax.Array:
     """The `Report` of `src/graph/binding.cc`, from the (low, high) words of the senders and of the receivers."""
@@ -20,7 +25,7 @@ def find_bad_index(words: Any, mask: jax.Array | None, counts: tuple[int, int], 
         low, high = words[side]
         high = jnp.where(low < 0, np.uint32(2**32 - 1), np.uint32(0)) if high is None else high
         low = low.astype(jnp.uint32)
-        bad = ((high != 0) | (low >= counts[side])) & (True if mask is None else mask)
+        bad = is_out_of_range(low, high, counts[side]) & (True if mask is None else mask)
         edge = jnp.argmax(bad)
         first = jnp.arange(len(bad)) == edge
         low, high = (jnp.where(first, word, 0).sum(dtype=jnp.uint32) for word in (low, high))

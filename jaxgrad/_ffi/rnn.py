@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import ALIGNED_DEPTH, live_steps, pad_axis, round_up, wide, without_padding
-from jaxgrad._ffi.devices import BuiltOperation
+from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.rnn_sweeps import HIDDEN_MULTIPLE, OUTPUTS, Sweep, sizes_of
 from jaxgrad._transforms.batching import Kernel
+from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference import rnn as reference
 from jaxgrad.reference.cells import Cell, Spiking, State
@@ -46,7 +47,7 @@ class _Packed(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recurrent(BuiltOperation):
+class Recurrent(Built, Operation):
     """Gives `(outputs, states)`: each output with its directions concatenated, and a final state for each direction."""
 
     cell: Cell

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -16,20 +16,15 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxgrad._arrays import is_symbolic, usual_promotion, vary_together
 from jaxgrad._transforms.folding import call_foldable
 from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.multilinear import RESIDUALS, call_multilinear
 from jaxgrad._transforms.platforms import Platform, by_platform
 
-RESIDUALS = "jaxgrad_residuals"
-"""The name that `jax.checkpoint` policies know every op's outputs and residuals by."""
 
-
-class Operation(abc.ABC):
-    """An op with its static options. Subclasses are frozen dataclasses.
+class Computation(abc.ABC):
+    """An op's values, with its static options. Subclasses are frozen dataclasses.
 
     `inputs` is a pytree of the float arrays that get gradients, and `constants` one of those that do not.
     """
-
-    backward_reads_inputs = True
-    """If not, the op is linear in its one input, which has its output's shape, and the pullback keeps no array."""
 
     varies_together = True
     """Whether, inside `shard_map`, all its arrays are cast to vary alike. If not, the op keeps each one's type."""
@@ -51,10 +46,6 @@ class Operation(abc.ABC):
         """The outputs from the kernel, and if `save`, the residuals."""
 
     @abc.abstractmethod
-    def backward(self, platform: Platform, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
-        """The gradients of `inputs`. A cotangent that is known to be zero is `None`; not all are."""
-
-    @abc.abstractmethod
     def obstacle(self, platform: Platform) -> str | None:
         """Why the kernels for "cpu" or "cuda" cannot run on this machine."""
 
@@ -62,12 +53,39 @@ class Operation(abc.ABC):
         """Whether the reference was measured to be faster, and is as repeatable."""
         return False
 
+
+class Operation(Computation):
+    """An op with a backward pass of its own."""
+
+    backward_reads_inputs = True
+    """If not, the op is linear in its one input, which has its output's shape, and the pullback keeps no array."""
+
+    @abc.abstractmethod
+    def backward(self, platform: Platform, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
+        """The gradients of `inputs`. A cotangent that is known to be zero is `None`; not all are."""
+
     def differentiated(self, perturbed: Any) -> Self:
         """The op for when just these inputs need gradients. It may give zeros for the others."""
         return self
 
+    def for_higher_orders(self, implementation: Implementation, inputs: Any, constants: Any) -> Any:
+        """A function with the op's derivatives, that JAX can differentiate to any order."""
+        return self.reference(inputs, constants)
 
-def apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> Any:
+
+class Multilinear(Computation):
+    """An op whose tangent and transpose are more such ops. Its inputs are a tuple, and it has one output."""
+
+    @abc.abstractmethod
+    def jvp(self, implementation: Implementation, inputs: Any, constants: Any, tangents: Sequence[Any]) -> jax.Array:
+        """A tangent that is known to be zero is `None`; not all are."""
+
+    @abc.abstractmethod
+    def transpose(self, implementation: Implementation, inputs: Any, constants: Any, cotangent: jax.Array) -> Any:
+        """For each input that is a `ShapeDtypeStruct` its gradient, and `None` for the others."""
+
+
+def apply(op: Computation, implementation: Implementation, inputs: Any, constants: Any) -> Any:
     """Runs an op. Call it under `jit_op`."""
     rules = _Rules(op, implementation, jax.default_matmul_precision.value)
 
@@ -77,6 +95,14 @@ def apply(op: Operation, implementation: Implementation, inputs: Any, constants:
         with jax.named_scope(f"jaxgrad.{op.name}"):
             if implementation == "reference" or (is_symbolic(inputs) and not rules.takes_kernel("other", inputs)):
                 return op.reference(inputs, constants)
+            if isinstance(op, Multilinear):
+                return call_multilinear(
+                    lambda *arguments: rules.forward(*arguments, save=False)[0],
+                    functools.partial(op.jvp, implementation),
+                    functools.partial(op.transpose, implementation),
+                    inputs,
+                    constants,
+                )
             return _differentiable(rules, inputs, constants)
 
     if implementation == "reference" or op.is_data is None:
@@ -94,7 +120,7 @@ def warn_once(obstacle: str) -> None:
 class _Rules:
     """An op's forward and backward pass, each on the kernel or the reference as the platform decides at lowering."""
 
-    op: Operation
+    op: Any
     implementation: Implementation
     precision: Any  # as it was at the call: the passes are traced later, perhaps under another
 
@@ -131,7 +157,7 @@ class _Rules:
 
     def backward(self, inputs: Any, constants: Any, residuals: Any, cotangents: Any) -> Any:
         def reference(inputs: Any, constants: Any, _: Any, cotangents: Any) -> Any:
-            return self.reference_backward(inputs, constants, cotangents)
+            return _pull_back(self.reference, inputs, constants, cotangents)
 
         return self.choose(self.op.backward, reference, inputs, constants, residuals, cotangents)
 
@@ -140,10 +166,15 @@ class _Rules:
         with jax.default_matmul_precision(self.precision):
             return self.op.reference(inputs, constants)
 
-    def reference_backward(self, inputs: Any, constants: Any, cotangents: Any) -> Any:
-        outputs, pullback = jax.vjp(lambda x: self.reference(x, constants), inputs)
-        filled = jax.tree.map(lambda y, dy: _zero_tangent(y) if dy is None else dy, outputs, cotangents)
-        return pullback(filled)[0]
+    @usual_promotion()
+    def for_higher_orders(self, inputs: Any, constants: Any) -> Any:
+        with jax.default_matmul_precision(self.precision):
+            return self.op.for_higher_orders(self.implementation, inputs, constants)
+
+
+def _pull_back(f: Callable[..., Any], inputs: Any, constants: Any, cotangents: Any) -> Any:
+    outputs, pullback = jax.vjp(lambda x: f(x, constants), inputs)
+    return pullback(jax.tree.map(lambda y, dy: _zero_tangent(y) if dy is None else dy, outputs, cotangents))[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -175,11 +206,11 @@ def _backward_rule(_: _Rules, saved: Any, cotangents: Any) -> tuple[Any, None]:
 _differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-# Second derivatives. The kernels give the values, and the reference gives the tangents: the backward pass counts as a
-# function of the inputs and the cotangents, with the residuals held constant.
+# Second derivatives. The kernels give the values, and `for_higher_orders` the tangents: the backward pass counts as
+# a function of the inputs and the cotangents, with the residuals held constant.
 
 
-def _with_reference_tangents(*, save: bool) -> Any:
+def _with_tangents(*, save: bool) -> Any:
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
     def forward(rules: _Rules, inputs: Any, constants: Any) -> tuple[Any, Any]:
         return rules.forward(inputs, constants, save=save)
@@ -188,14 +219,14 @@ def _with_reference_tangents(*, save: bool) -> Any:
     def _(rules: _Rules, primals: Any, tangents: Any) -> tuple[Any, Any]:
         inputs, constants = primals
         outputs, residuals = forward(rules, inputs, constants)
-        d_outputs = jax.jvp(lambda x: rules.reference(x, constants), (inputs,), (tangents[0],))[1]
+        d_outputs = jax.jvp(lambda x: rules.for_higher_orders(x, constants), (inputs,), (tangents[0],))[1]
         return (outputs, residuals), (d_outputs, jax.tree.map(_zero_tangent, residuals))
 
     return forward
 
 
-_infer = _with_reference_tangents(save=False)
-_forward = _with_reference_tangents(save=True)
+_infer = _with_tangents(save=False)
+_forward = _with_tangents(save=True)
 
 
 def _zero_tangent(x: jax.Array) -> Any:
@@ -211,6 +242,8 @@ def _backward(rules: _Rules, inputs: Any, constants: Any, residuals: Any, cotang
 def _backward_jvp(rules: _Rules, primals: Any, tangents: Any) -> tuple[Any, Any]:
     inputs, constants, _, cotangents = primals
     d_gradients = jax.jvp(
-        lambda x, dy: rules.reference_backward(x, constants, dy), (inputs, cotangents), (tangents[0], tangents[3])
+        lambda x, dy: _pull_back(rules.for_higher_orders, x, constants, dy),
+        (inputs, cotangents),
+        (tangents[0], tangents[3]),
     )[1]
     return _backward(rules, *primals), d_gradients

@@ -2,7 +2,7 @@
 
 from jaxgrad.nnx.base import Dropout
 from jaxgrad.nnx.conv import DynamicConv, LightweightConv
-from jaxgrad.nnx.graph import GATConv, GCNConv, SAGEConv
+from jaxgrad.nnx.graph import GATConv, GATv2Conv, GCNConv, SAGEConv, TransformerConv
 from jaxgrad.nnx.recurrent import EGRU, GRU, LSTM, RNN
 from jaxgrad.nnx.scans import fuse_scans
 
@@ -14,8 +14,10 @@ __all__ = [
     "Dropout",
     "DynamicConv",
     "GATConv",
+    "GATv2Conv",
     "GCNConv",
     "LightweightConv",
     "SAGEConv",
+    "TransformerConv",
     "fuse_scans",
 ]

@@ -10,17 +10,30 @@ from jax.typing import ArrayLike
 
 from jaxgrad._arrays import along_rows, usual_promotion, wide
 from jaxgrad._checks import Checks
-from jaxgrad._ffi.graph import Attention, AttentionConstants, EdgeSoftmax, MessagePassing
+from jaxgrad._ffi.graph import Attention, AttentionConstants, EdgeSoftmax, Extreme
 from jaxgrad._ffi.graph_kernel import OPS, REDUCERS
+from jaxgrad._ffi.graph_messages import Messages, Routes
 from jaxgrad._transforms.explicit_axes import explicit_spec, jit_op
-from jaxgrad._transforms.implementation import Implementation
-from jaxgrad._transforms.operation import Operation, apply
+from jaxgrad._transforms.implementation import Implementation, resolve
+from jaxgrad._transforms.operation import Computation, apply
 from jaxgrad.graph import Graph, checked_graph
 from jaxgrad.ops.dropout import active_rate
 from jaxgrad.reference.dropout import make_noise
 
 Op = Literal["add", "sub", "mul", "div"]
 Reduce = Literal["sum", "mean", "max", "min"]
+
+ON_EDGES = object()  # in place of a reducer
+
+
+def send_u(graph: Graph, x: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+    """`x[sender]` for each edge, and 0 for a masked one."""
+    return send("send_u", implementation, graph, "copy", ON_EDGES, x=(x, "sender"))
+
+
+def send_v(graph: Graph, y: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+    """`y[receiver]` for each edge, and 0 for a masked one."""
+    return send("send_v", implementation, graph, "copy", ON_EDGES, y=(y, "receiver"))
 
 
 def send_uv(
@@ -30,20 +43,20 @@ def send_uv(
 
     Args:
         graph: the edges.
-        x: `[senders, ...]`, of a float type, int32 or int64. Integers divide towards zero.
+        x: `[senders, ...]`, of floats or integers. Integers divide towards zero.
         y: `[receivers, ...]`. Both have one rank and their features broadcast, or one has a scalar for each node.
         op: `"dot"` sums the product over the last axis, and keeps that with size 1.
         implementation: `"kernel"`, `"reference"` (plain JAX), or `None` for the best on the platform.
     """
     Checks("send_uv").choice("op", op, (*OPS[1:], "dot"))
-    return _send(MessagePassing("send_uv", ("sender", "receiver"), op, None), implementation, graph, x=x, y=y)
+    return send("send_uv", implementation, graph, op, ON_EDGES, x=(x, "sender"), y=(y, "receiver"))
 
 
 def send_u_recv(
     graph: Graph, x: ArrayLike, reduce: Reduce = "sum", *, implementation: Implementation = None
 ) -> jax.Array:
     """`x[sender]`, reduced by receiver. A node with no incoming edge gets 0, and tied extremes share the cotangent."""
-    return _send(MessagePassing("send_u_recv", ("sender",), "copy", reduce), implementation, graph, x=x)
+    return send("send_u_recv", implementation, graph, "copy", reduce, x=(x, "sender"))
 
 
 def send_ue_recv(
@@ -57,14 +70,14 @@ def send_ue_recv(
 ) -> jax.Array:
     """`x[sender] ∘ e`, reduced by receiver. `e` is `[edges, ...]`, and broadcasts with `x` as in `send_uv`."""
     Checks("send_ue_recv").choice("op", op, OPS[1:])
-    return _send(MessagePassing("send_ue_recv", ("sender", "edge"), op, reduce), implementation, graph, x=x, e=e)
+    return send("send_ue_recv", implementation, graph, op, reduce, x=(x, "sender"), e=(e, "edge"))
 
 
 def send_e_recv(
     graph: Graph, e: ArrayLike, reduce: Reduce = "sum", *, implementation: Implementation = None
 ) -> jax.Array:
     """`e`, of `[edges, ...]`, reduced by receiver."""
-    return _send(MessagePassing("send_e_recv", ("edge",), "copy", reduce), implementation, graph, e=e)
+    return send("send_e_recv", implementation, graph, "copy", reduce, e=(e, "edge"))
 
 
 def edge_softmax(graph: Graph, scores: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
@@ -72,7 +85,7 @@ def edge_softmax(graph: Graph, scores: ArrayLike, *, implementation: Implementat
     check = Checks("edge_softmax")
     check.implementation(implementation)
     graph = checked_graph(check, graph)
-    scores = _rows(check, graph, "scores", scores, "edge")
+    scores = checked_rows(check, graph, "scores", scores, "edge")
     check.floating("scores", scores)
     return _apply(EdgeSoftmax(), implementation, scores, graph)
 
@@ -106,7 +119,7 @@ def graph_attention(
     check = Checks("graph_attention")
     check.implementation(implementation)
     graph = checked_graph(check, graph)
-    values = _rows(check, graph, "values", values, "sender")
+    values = checked_rows(check, graph, "values", values, "sender")
     if values.ndim != 3:
         raise check.error("values", "shape (senders, heads, depth)", values.shape)
     scores = check.array("sender_scores", sender_scores), check.array("receiver_scores", receiver_scores)
@@ -130,23 +143,24 @@ def _attend(
     return _apply(Attention(), implementation, tuple(x.astype(dtype) for x in inputs), constants)
 
 
-def _output_spec(op: Operation, inputs: Any, _: Any) -> PartitionSpec:
+def _output_spec(op: Computation, inputs: Any, _: Any) -> PartitionSpec:
     """Rows come out whole, and features as the first operand that splits them has them."""
     if isinstance(op, EdgeSoftmax):
         return PartitionSpec(*explicit_spec(inputs))
     features = next((spec for x in inputs if any(spec := explicit_spec(x)[1:])), ())
-    is_dot = isinstance(op, MessagePassing) and op.op == "dot"
-    return PartitionSpec(None, *features[: -1 if is_dot else None])
+    if isinstance(op, Messages):
+        features = tuple(None if size == 1 else axes for axes, size in zip(features, op.features, strict=False))
+    return PartitionSpec(None, *features)
 
 
 @jit_op(_output_spec)
-def _apply(op: Operation, implementation: Implementation, inputs: Any, constants: Any) -> jax.Array:
+def _apply(op: Computation, implementation: Implementation, inputs: Any, constants: Any) -> jax.Array:
     # Without features there is nothing for a kernel to compute.
     has_features = all(0 not in x.shape[1:] for x in jax.tree.leaves(inputs))
     return apply(op, implementation if has_features else "reference", inputs, constants)
 
 
-def _rows(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.Array:
+def checked_rows(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.Array:
     x = check.array(name, value)
     rows = {"sender": graph.num_senders, "receiver": graph.num_receivers, "edge": graph.num_edges}[role]
     if x.shape[:1] != (rows,):
@@ -154,17 +168,22 @@ def _rows(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.
     return x
 
 
-def _send(op: MessagePassing, implementation: Implementation, graph: Graph, **given: Any) -> jax.Array:
-    check = Checks(op.name)
+def send(name: str, implementation: Implementation, graph: Graph, op: str, reduce: Any, **given: Any) -> jax.Array:
+    """`given` has each argument, with its role."""
+    check, stays_on_edges = Checks(name), reduce is ON_EDGES
     check.implementation(implementation)
     graph = checked_graph(check, graph)
-    if op.name != "send_uv":
-        check.choice("reduce", op.reduce, REDUCERS)
-    inputs = [_rows(check, graph, name, x, role) for (name, x), role in zip(given.items(), op.roles, strict=True)]
-    names = " and ".join(given)
-    dtype = jnp.result_type(*inputs)
-    if op.reduce is not None or dtype not in (jnp.int32, jnp.int64):
+    if not stays_on_edges:
+        check.choice("reduce", reduce, REDUCERS)
+    inputs = [checked_rows(check, graph, argument, *operand) for argument, operand in given.items()]
+    names, roles, dtype = " and ".join(given), tuple(role for _, role in given.values()), jnp.result_type(*inputs)
+    if not jnp.issubdtype(dtype, jnp.integer) or reduce == "mean":
         check.promoted(names, inputs)
+    elif not stays_on_edges or dtype not in (jnp.int32, jnp.int64):
+        # In any order, integers give the same bits.
+        if resolve(implementation) == "kernel":
+            raise check.error(f"with implementation='kernel', {names}", "a float type", dtype, TypeError)
+        implementation = "reference"
 
     a, b = inputs[0], inputs[-1]
     broadcasts = a.ndim == b.ndim and all(
@@ -175,7 +194,15 @@ def _send(op: MessagePassing, implementation: Implementation, graph: Graph, **gi
             names, "one rank and features that broadcast, or rank 1 for one of them", f"{a.shape} and {b.shape}"
         )
     widest = max(inputs, key=jnp.ndim)
-    if op.op == "dot" and widest.ndim == 1:
+    if op == "dot" and widest.ndim == 1:
         raise check.error(names, "a feature axis for 'dot' to sum over", f"{a.shape} and {b.shape}")
     aligned = tuple((along_rows(x, widest) if x.ndim == 1 else x).astype(dtype) for x in inputs)
-    return _apply(op, implementation, aligned, graph)
+    features = jnp.broadcast_shapes(*(x.shape[1:] for x in aligned))
+    if op == "dot":
+        op, features = "mul", (*features[:-1], 1)
+    messages = Messages(
+        name, roles, op, "edge" if stays_on_edges else "receiver", features, "sum" if stays_on_edges else reduce
+    )
+    if reduce in ("max", "min"):
+        return _apply(Extreme(messages), implementation, aligned, graph)
+    return _apply(messages, implementation, aligned, Routes(graph))

@@ -1,5 +1,6 @@
 """Message passing as gathers and segment sums. `ends` is the senders or the receivers, with -1 for a masked edge."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import along_rows, wide
+from jaxgrad.graph import Graph
 from jaxgrad.reference.dropout import Noise, dropout
 
 
@@ -20,8 +22,6 @@ def where_real(e: jax.Array, ends: jax.Array, otherwise: Any) -> jax.Array:
 
 
 def message(op: str, a: jax.Array, b: Any) -> jax.Array:
-    if op == "dot":
-        return (a * b).sum(-1, keepdims=True, dtype=a.dtype)
     if op == "div":
         return jax.lax.div(*jnp.broadcast_arrays(a, b))
     return a if op == "copy" else a + b if op == "add" else a - b if op == "sub" else a * b
@@ -47,33 +47,59 @@ def _(nodes: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def reduce_by_receiver(reduce: str, messages: jax.Array, receivers: jax.Array, nodes: int) -> jax.Array:
+    if reduce == "sum":
+        return total(messages, receivers, nodes)
     degrees = along_rows(total(jnp.ones_like(receivers), receivers, nodes), messages)
-    if reduce in ("max", "min"):
-        sign = 1 if reduce == "max" else -1
-        return jnp.where(degrees > 0, sign * greatest(sign * messages, receivers, nodes), 0)
-    sums = total(messages, receivers, nodes)
-    return sums if reduce == "sum" else sums / jnp.maximum(degrees, 1).astype(sums.dtype)
+    if reduce == "mean":
+        return total(messages, receivers, nodes) / jnp.maximum(degrees, 1).astype(messages.dtype)
+
+    def flipped(x: jax.Array) -> jax.Array:
+        """The lowest integer has no negative."""
+        return x if reduce == "max" else ~x if jnp.issubdtype(x.dtype, jnp.integer) else -x
+
+    return jnp.where(degrees > 0, flipped(greatest(flipped(messages), receivers, nodes)), 0)
 
 
-def edge_softmax(scores: jax.Array, receivers: jax.Array, nodes: int) -> jax.Array:
-    scores = where_real(scores, receivers, -jnp.inf)
-    highest = jnp.maximum(greatest(jax.lax.stop_gradient(scores), receivers, nodes), jnp.finfo(scores.dtype).min)
-    weights = jnp.exp(scores - on_edges(highest, receivers))
-    sums = total(weights, receivers, nodes)
-    return where_real(weights / on_edges(jnp.where(sums == 0, 1, sums), receivers), receivers, 0)
+@dataclasses.dataclass(frozen=True)
+class Edges:
+    """The steps across edges that the softmax and attention are made of."""
+
+    graph: Graph
+
+    def gather(self, x: jax.Array, role: str) -> jax.Array:
+        """Each edge's row of its "sender", its "receiver" or the "edge" itself, and ones for a masked edge."""
+        return where_real(x, self.graph.senders, 1) if role == "edge" else on_edges(x, self.ends(role)[0])
+
+    def ends(self, role: str) -> tuple[jax.Array, int]:
+        graph = self.graph
+        return (graph.senders, graph.num_senders) if role == "sender" else (graph.receivers, graph.num_receivers)
+
+    def reduce(self, reduce: str, e: jax.Array) -> jax.Array:
+        return reduce_by_receiver(reduce, e, *self.ends("receiver"))
+
+    def weighted_sum(self, values: jax.Array, weights: jax.Array) -> jax.Array:
+        return self.reduce("sum", weights * self.gather(values, "sender"))
+
+
+def edge_softmax(edges: Edges, scores: jax.Array) -> jax.Array:
+    dtype, ends = scores.dtype, edges.graph.receivers
+    scores = where_real(scores.astype(wide(dtype)), ends, -jnp.inf)
+    highest = jnp.maximum(edges.reduce("max", jax.lax.stop_gradient(scores)), jnp.finfo(scores.dtype).min)
+    weights = jnp.exp(scores - edges.gather(highest, "receiver"))
+    sums = edges.reduce("sum", weights)
+    return where_real(weights / edges.gather(jnp.where(sums == 0, 1, sums), "receiver"), ends, 0).astype(dtype)
 
 
 def graph_attention(
+    edges: Edges,
     values: jax.Array,
     sender_scores: jax.Array,
     receiver_scores: jax.Array,
-    senders: jax.Array,
-    receivers: jax.Array,
     negative_slope: jax.Array,
     noise: Noise | None,
 ) -> jax.Array:
-    dtype, nodes = wide(values.dtype), receiver_scores.shape[0]
-    z = on_edges(sender_scores.astype(dtype), senders) + on_edges(receiver_scores.astype(dtype), receivers)
+    dtype = wide(values.dtype)
+    z = edges.gather(sender_scores.astype(dtype), "sender") + edges.gather(receiver_scores.astype(dtype), "receiver")
     scores = jnp.where((z >= 0) | (z == -jnp.inf), z, negative_slope * z)
-    weights = dropout(edge_softmax(scores, receivers, nodes), noise)
-    return total(weights[..., None] * on_edges(values.astype(dtype), senders), receivers, nodes).astype(values.dtype)
+    weights = dropout(edge_softmax(edges, scores), noise)
+    return edges.weighted_sum(values.astype(dtype), weights[..., None]).astype(values.dtype)

@@ -265,7 +265,7 @@ def test_errors():
     with pytest.raises(ValueError, match="send_u_recv: reduce needs one of"):
         jg.send_u_recv(graph, x, "prod")
     with pytest.raises(TypeError, match=r"send_u_recv: .* got int32"):
-        jg.send_u_recv(graph, x.astype("int32"))
+        jg.send_u_recv(graph, x.astype("int32"), "mean")
     with pytest.raises(TypeError, match="graph needs a Graph"):
         jg.edge_softmax((graph.senders, graph.receivers), x)
     with pytest.raises(ValueError, match="graph_attention: key needs"):

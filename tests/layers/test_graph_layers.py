@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from frameworks import Equinox, both_frameworks, with_parameters
-from helpers import GOLDEN, assert_close
+from helpers import GOLDEN, assert_close, pull_back
 from jax.experimental.sparse import BCOO
 
 import jaxgrad as jg
@@ -37,6 +37,44 @@ def test_matches_pytorch_geometric(framework, case):
         return y, pullback(jax.numpy.cos(y))[0]
 
     assert_close(run(graph, golden["x"]), (golden[f"{case}.out"], golden[f"{case}.grad"]))
+
+
+TWO_HEADS = {"num_heads": 2}
+ATTENTION_CASES = {
+    "gatv2": ("GATv2Conv", TWO_HEADS),
+    "gatv2_edges": ("GATv2Conv", TWO_HEADS | {"edge_features": 2, "concat": False}),
+    "gatv2_pair": ("GATv2Conv", TWO_HEADS | {"add_self_loops": False, "use_bias": False}),
+    "transformer": ("TransformerConv", TWO_HEADS),
+    "transformer_edges": ("TransformerConv", TWO_HEADS | {"edge_features": 2, "beta": True, "concat": False}),
+    "transformer_pair": ("TransformerConv", TWO_HEADS | {"root_weight": False}),
+    "gat_pair": ("GATConv", TWO_HEADS | {"add_self_loops": False}),
+    "sage_pair": ("SAGEConv", {}),
+}
+
+
+@both_frameworks
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_edge_features_and_two_widths_match_pytorch_geometric(framework, case):
+    golden, (name, options) = np.load(GOLDEN / "layers_pyg_attention.npz"), ATTENTION_CASES[case]
+    params, want = (
+        {key.removeprefix(prefix): golden[key] for key in golden if key.startswith(prefix)}
+        for prefix in (f"{case}.in.", f"{case}.grad.")
+    )
+    layer = framework.make(name, (5, 4) if "pair" in case else 5, 3, **options)
+    edges = golden["edges"].shape[1]  # and one that is masked, whose features are NaN
+    graph = jg.Graph.from_edges(
+        *np.pad(golden["edges"], ((0, 0), (0, 1)), constant_values=-1), len(golden["x"]), mode="drop"
+    )
+
+    def run(given):
+        own = with_parameters(framework, layer, {key: given[key] for key in params})
+        e = [jax.numpy.full((edges + 1, 2), np.nan).at[:edges].set(given["e"])] if "e" in given else []
+        return own(graph, (given["x"], given["y"]) if "y" in given else given["x"], *e)
+
+    y, (got,) = pull_back(
+        run, (params | {key: golden[key] for key in "xye" if key in want},), np.cos(golden[f"{case}.out"])
+    )
+    assert_close((y, got), (golden[f"{case}.out"], want))
 
 
 ONES = {"kernel_init": jax.nn.initializers.ones}
