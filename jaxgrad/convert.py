@@ -1,7 +1,7 @@
-"""Reads other frameworks' trained recurrent weights. Nothing here imports those frameworks."""
+"""Reads and writes other frameworks' trained recurrent weights. Nothing here imports those frameworks."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,7 +11,9 @@ import numpy as np
 from jaxgrad._checks import Checks
 from jaxgrad.types import RNNWeights
 
-__all__ = ["egru_from_evnn", "rnn_from_equinox", "rnn_from_flax", "rnn_from_torch"]
+__all__ = ["egru_from_evnn", "rnn_from_equinox", "rnn_from_flax", "rnn_from_keras", "rnn_from_torch", "rnn_to_torch"]
+
+Layer = RNNWeights | tuple[RNNWeights, RNNWeights]
 
 _TORCH_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # in RNNWeights' order
 _TORCH_KEY = re.compile(rf"({'|'.join(_TORCH_FIELDS)})_l(0|[1-9]\d*)(_reverse)?")
@@ -24,12 +26,22 @@ _FUNCTIONS = {
 }
 
 
-def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[RNNWeights | tuple[RNNWeights, RNNWeights]]:
-    """The `layers` for `stacked`, from the `state_dict()` of PyTorch's or Paddle's LSTM, GRU or RNN."""
+def rnn_from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> list[Layer]:
+    """The `layers` for `stacked`, from the `state_dict()` of PyTorch's or Paddle's LSTM, GRU or RNN, or of a cell.
+
+    With a `prefix`, such as `"decoder.rnn"`, it reads that module from a larger model's.
+    """
     source = _Source("rnn_from_torch", state_dict)
-    source.entries = {k: v for k, v in state_dict.items() if _aliased(k) not in state_dict}
-    matches = [match for key in source.entries if (match := _TORCH_KEY.fullmatch(key))]
-    source.expect_only(match[0] for match in matches)
+    prefix += "." * any(key.startswith(f"{prefix}.") for key in state_dict)
+    own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+    if prefix and not own:
+        raise ValueError(f"{source.reader}: no key starts with {prefix!r}; found {sorted(state_dict)}")
+    source.entries = {key: value for key, value in own.items() if _aliased(key) not in own}
+    if modules := sorted({key.rpartition(".")[0] for key in source.entries if ".weight_hh" in key}):
+        raise ValueError(f"{source.reader}: pass the prefix of one recurrent module: {[prefix + m for m in modules]}")
+    is_cell = any(key in _TORCH_FIELDS for key in source.entries)
+    matches = [match for key in source.entries if (match := _TORCH_KEY.fullmatch(key + "_l0" * is_cell))]
+    source.expect_only(match[1] if is_cell else match[0] for match in matches)
     fields = {"weight_ih", "weight_hh"} | {match[1] for match in matches}
     if fields & {"bias_ih", "bias_hh"}:
         fields |= {"bias_ih", "bias_hh"}
@@ -41,7 +53,75 @@ def rnn_from_torch(state_dict: Mapping[str, Any]) -> list[RNNWeights | tuple[RNN
     depth = 1 + max((int(match[2]) for match in matches), default=0)
     if any(match[3] for match in matches):
         return [(direction(f"_l{i}"), direction(f"_l{i}_reverse")) for i in range(depth)]
-    return [direction(f"_l{i}") for i in range(depth)]
+    return [direction("" if is_cell else f"_l{i}") for i in range(depth)]
+
+
+def rnn_to_torch(layers: RNNWeights | Sequence[Layer]) -> dict[str, np.ndarray]:
+    """The state dict of PyTorch's LSTM, GRU or RNN, as NumPy arrays. bfloat16 becomes float32, which it can read."""
+    check = Checks("rnn_to_torch")
+    layers = [layers] if isinstance(layers, RNNWeights) else layers
+    pairs: Any = [[x] if isinstance(x, RNNWeights) else x for x in layers] if isinstance(layers, Sequence) else []
+    if not pairs or not all(isinstance(p, Sequence) and all(isinstance(w, RNNWeights) for w in p) for p in pairs):
+        needed = "RNNWeights or pairs of them, as a layer's to_weights() gives"
+        raise check.error("layers", needed, type(layers).__name__, TypeError)
+    kinds = {(len(pair), w.recurrent_kernel.shape) for pair in pairs for w in pair}
+    if len(kinds) > 1 or len(pairs[0]) not in (1, 2):
+        raise check.error("layers", "one width and one or two directions throughout, as in PyTorch", sorted(kinds))
+    has_bias = any(w.bias is not None or w.recurrent_bias is not None for pair in pairs for w in pair)
+
+    def entries(weights: RNNWeights, suffix: str) -> dict[str, np.ndarray]:
+        zeros = np.zeros(weights.kernel.shape[1], weights.kernel.dtype) if has_bias else None
+        arrays = (zeros if w is None and "bias" in name else w for name, w in weights._asdict().items())
+        return {
+            field + suffix: np.array(w.T, np.float32 if w.dtype == jnp.bfloat16 else w.dtype, order="C")
+            for field, w in zip(_TORCH_FIELDS, arrays, strict=True)
+            if w is not None
+        }
+
+    return {
+        key: array
+        for i, pair in enumerate(pairs)
+        for weights, direction in zip(pair, ("", "_reverse"), strict=False)
+        for key, array in entries(weights, f"_l{i}{direction}").items()
+    }
+
+
+def rnn_from_keras(weights: Sequence[Any], *, reset_after: bool | None = None) -> Layer:
+    """From `get_weights()` of Keras's `LSTM`, `GRU` or `SimpleRNN`, or a pair from `Bidirectional` of one.
+
+    The weights of a GRU without biases do not show its `reset_after`, so pass that.
+    """
+    check = Checks("rnn_from_keras")
+    if not isinstance(weights, Sequence) or len(weights) not in (2, 3, 4, 6):
+        got = f"{len(weights)} arrays" if isinstance(weights, Sequence) else type(weights).__name__
+        raise check.error("weights", "get_weights() of one recurrent layer: 2 or 3 arrays for each direction", got)
+    if len(weights) > 3:
+        ahead, back = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+        return _keras_direction(check, ahead, reset_after), _keras_direction(check, back, reset_after)
+    return _keras_direction(check, weights, reset_after)
+
+
+def _keras_direction(check: Checks, arrays: Sequence[Any], reset_after: bool | None) -> RNNWeights:
+    keys = ("kernel", "recurrent_kernel", "bias", "bias")
+    source = _Source(check.op, dict(zip(keys, arrays, strict=False)))
+    weights = source.checked(RNNWeights(source["kernel"], source["recurrent_kernel"]), keys)
+    hidden, width = weights.recurrent_kernel.shape
+    bias = source["bias"] if len(arrays) == 3 else None
+    if width != 3 * hidden:
+        return source.checked(weights._replace(bias=bias), keys)
+    if reset_after is False or (bias is not None and bias.ndim == 1):
+        raise ValueError(f"{check.op}: `gru` has no reset_after=False; run the Keras model under jaxgrad.fuse_scans")
+    if bias is None and reset_after is None:
+        raise check.error("reset_after", "the layer's own value, which a GRU's weights show only by a bias", None)
+    if bias is not None:
+        source.expect_shape("bias", bias, (2, width))
+        weights = weights._replace(bias=bias[0], recurrent_bias=bias[1])
+    return jax.tree.map(_reset_gate_first, weights)
+
+
+def _reset_gate_first(w: jax.Array) -> jax.Array:
+    z, r, n = jnp.split(w, 3, axis=-1)
+    return jnp.concatenate([r, z, n], axis=-1)
 
 
 def egru_from_evnn(
@@ -71,12 +151,8 @@ def egru_from_evnn(
     weights = source.checked(RNNWeights(*[source[key] for key in keys]), keys, gates=(3,))
     source.expect_shape("thr", source["thr"], weights.recurrent_kernel.shape[:1])
 
-    def reorder(w: jax.Array) -> jax.Array:
-        z, r, n = jnp.split(w, 3, axis=-1)
-        return jnp.concatenate([r, z, n], axis=-1)
-
     # EvNN clamps its threshold before each use, so a saved one can lie just outside.
-    return jax.tree.map(reorder, weights), source["thr"].clip(0, 1)
+    return jax.tree.map(_reset_gate_first, weights), source["thr"].clip(0, 1)
 
 
 def rnn_from_flax(cell: Any, *, activation: Literal["tanh", "relu"] = "tanh") -> RNNWeights:
@@ -191,7 +267,7 @@ class _Source:
 
     def expect_only(self, known: Iterable[str]) -> None:
         if unknown := sorted(set(self.entries) - set(known)):
-            raise ValueError(f"{self.reader}: unknown keys {unknown}; pass one recurrent module's, without a prefix")
+            raise ValueError(f"{self.reader}: unknown keys {unknown}; pass just one recurrent module's")
 
     def expect_shape(self, key: str, array: jax.Array, shape: tuple[int, ...]) -> None:
         if array.shape != shape:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, like, linen, nnx, normal
+from helpers import GOLDEN, assert_close, assert_identical, like, linen, nnx, normal, rnn_weights
 
 import jaxgrad as jg
 from jaxgrad import convert
@@ -45,6 +45,46 @@ def test_equinox_cells(kind, op, use_bias):
         return state, state[0] if op is jg.lstm else state
 
     assert_close(op(X, convert.rnn_from_equinox(cell))[0], outputs_of(step, op))
+
+
+@pytest.mark.parametrize(("kind", "op"), [("LSTMCell", jg.lstm), ("GRUCell", jg.gru), ("RNNCell", jg.rnn)])
+def test_a_cell_inside_a_pytorch_model(kind, op):
+    golden = np.load(GOLDEN / "cells_torch.npz")
+    state = {key.removeprefix(f"{kind}.state."): golden[key] for key in golden if key.startswith(f"{kind}.state.")}
+    for prefix in ("decoder", "decoder."):
+        assert_close(jg.stacked(op, golden[f"{kind}.x"], convert.rnn_from_torch(state, prefix))[0], golden[f"{kind}.y"])
+    with pytest.raises(ValueError, match=r"pass the prefix of one recurrent module: \['decoder'\]"):
+        convert.rnn_from_torch(state)
+    with pytest.raises(ValueError, match="no key starts with 'encoder'"):
+        convert.rnn_from_torch(state, "encoder")
+
+
+def test_to_pytorch_and_back():
+    rng = np.random.default_rng(0)
+    layers = [tuple(rnn_weights(rng, "lstm", 4, 3, projected=2) for _ in range(2)) for _ in range(2)]
+    assert_identical(convert.rnn_from_torch(convert.rnn_to_torch(layers)), layers)
+    assert not convert.rnn_to_torch(layers[0][0]._replace(recurrent_bias=None))["bias_hh_l0"].any()
+    with pytest.raises(ValueError, match="one width"):
+        convert.rnn_to_torch([layers[0], layers[1][0]])
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize(("kind", "op"), [("LSTM", jg.lstm), ("GRU", jg.gru), ("SimpleRNN", jg.rnn)])
+def test_keras_layers(kind, op, use_bias):
+    keras = pytest.importorskip("keras", exc_type=ImportError)
+    one = getattr(keras.layers, kind)(3, return_sequences=True, use_bias=use_bias, bias_initializer="normal")
+    for layer in (keras.layers.Bidirectional(one), one):
+        want = layer(X[None])[0]
+        weights = convert.rnn_from_keras(layer.get_weights(), reset_after=None if use_bias else True)
+        assert_close(jg.stacked(op, X, [weights])[0], want)
+
+
+def test_a_keras_gru_with_its_reset_first_is_refused():
+    kernels = [np.ones((4, 9)), np.ones((3, 9))]
+    with pytest.raises(ValueError, match=r"reset_after=False.*fuse_scans"):
+        convert.rnn_from_keras([*kernels, np.ones(9)])
+    with pytest.raises(ValueError, match="reset_after needs"):
+        convert.rnn_from_keras(kernels)
 
 
 def test_errors_name_the_key():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import ALIGNED_DEPTH, live_steps, pad_axis, round_up, wide, without_padding
+from jaxgrad._arrays import ALIGNED_DEPTH, pad_axis, round_up, wide
 from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.rnn_sweeps import HIDDEN_MULTIPLE, OUTPUTS, Sweep, sizes_of
 from jaxgrad._transforms.batching import Kernel
@@ -97,7 +97,7 @@ class Recurrent(Built, Operation):
 
         hidden = inputs.states[0][0].shape[-1]
         outputs = [results[name][..., :hidden] for name in OUTPUTS[: sizes_of(self.cell).outputs]]
-        final = self._cut_at_start(results["carried"], constants.controls)[..., :hidden]
+        final = self._cut_at_end(results["carried"], constants.controls)[..., :hidden]
         states = tuple(tuple(jnp.unstack(state, axis=-2)) for state in jnp.unstack(final, axis=-3))
         residuals = {name: results[name] for name in ("saved", "previous") if save}
         return (tuple(y.reshape(*rows[:-1], rows[-1] * hidden) for y in outputs), states), residuals
@@ -115,14 +115,14 @@ class Recurrent(Built, Operation):
             platform,
             packed,
             constants,
-            self._cut_at_start(_pack_states(d_states, padded), constants.controls),
+            self._cut_at_end(_pack_states(d_states, padded), constants.controls),
             residuals | {name: pad_axis(d.reshape(*rows, hidden), -1, padded) for name, d in given.items()},
             backward=True,
         )
 
         d_input = results["d_input"].reshape(*rows[:-1], packed.kernel.shape[1])
         d_initial, d_parameters = jnp.split(results["carried"], [sizes_of(self.cell).states], axis=-2)
-        x = without_padding(packed.x, constants.controls.lengths)
+        x = constants.controls.without_dead(packed.x)
         d_recurrent = results.get("d_recurrent", results["d_input"])
         gradients = _Packed(
             x=d_input @ packed.kernel.T,
@@ -190,25 +190,42 @@ class Recurrent(Built, Operation):
 
     def _flags(self, controls: Controls, steps: int, directions: int) -> jax.Array | None:
         """`[..., T, directions]`: which steps are dead, and which start from a zero state."""
-        if controls.lengths is None and controls.resets is None:
+        if (live := controls.live(steps)) is None and controls.resets is None:
             return None
-        dead = 0 if controls.lengths is None else _DEAD * ~live_steps(controls.lengths, steps)
-        clears: list[Any] = [0] * directions
-        if controls.resets is not None:
-            cuts = _CLEAR * (controls.resets & (dead == 0))
-            clears = [pad_axis(cuts[..., 1:], -1, steps) if back else cuts for back in self._reversed(directions)]
+        dead = 0 if live is None else _DEAD * ~live
+        clears = [
+            0 if controls.resets is None else _CLEAR * clearing(controls, back)[0]
+            for back in self._reversed(directions)
+        ]
         return jnp.stack([dead + clear for clear in clears], axis=-1).astype(jnp.uint8)
 
-    def _cut_at_start(self, final: jax.Array, controls: Controls) -> jax.Array:
-        """In reverse, a cut at step 0 comes after the last step, and clears the final state (or its cotangent)."""
+    def _cut_at_end(self, final: jax.Array, controls: Controls) -> jax.Array:
+        """A cut that no live step follows clears the final state, or its cotangent."""
         backwards = self._reversed(final.shape[-3])
-        if controls.resets is None or not any(backwards):
+        if controls.resets is None or not (any(backwards) or controls.mask is not None):
             return final
-        cut = controls.resets[..., :1].any(-1) & (True if controls.lengths is None else controls.lengths > 0)
-        return jnp.where(jnp.stack([cut & back for back in backwards], axis=-1)[..., None, None], 0, final)
+        return jnp.where(jnp.stack([clearing(controls, back)[1] for back in backwards], -1)[..., None, None], 0, final)
 
     def _reversed(self, directions: int) -> list[bool]:
         return [self.reverse, not self.reverse][:directions]
+
+
+def clearing(controls: Controls, reverse: bool) -> tuple[jax.Array, jax.Array]:
+    """With resets: the steps that start from a zero state, `[..., T]`, and whether the final state is zero, `[...]`."""
+    cuts: Any = controls.cuts()
+    steps, time = cuts.shape[-1], cuts.ndim - 1
+    # A cut lies before its step in time, and so comes after it in reverse.
+    before, at_end = (
+        (pad_axis(cuts[..., 1:], -1, steps), cuts[..., :1].any(-1)) if reverse else (cuts, cuts[..., :0].any(-1))
+    )
+    if controls.mask is None or steps == 0:
+        return before, at_end
+    # The kernels clear only at a live step, so a cut waits for the next.
+    live: Any = controls.live(steps)
+    passed = jax.lax.cumsum(before.astype(jnp.int32), time, reverse)
+    served = jax.lax.cummax(jnp.where(live, passed, 0), time, reverse)
+    earlier = jnp.roll(served, -1 if reverse else 1, -1).at[..., -1 if reverse else 0].set(0)
+    return live & (passed > earlier), at_end | (passed.max(-1) > served.max(-1))
 
 
 def _pad_units(columns: jax.Array, padded: int) -> jax.Array:

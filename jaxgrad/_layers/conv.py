@@ -25,7 +25,8 @@ class LightweightConv(Design):
     renormalize: bool = False
     dropout_rate: float = 0.0
     use_bias: bool = False
-    kernel_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
+    # A depthwise filter's fan is its taps.
+    kernel_init: Initializer = initializer(jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=0))
     bias_init: Initializer = initializer(jax.nn.initializers.zeros)
 
     def __post_init__(self) -> None:
@@ -120,6 +121,12 @@ def _next_state(state: ConvState, x: jax.Array, lengths: jax.Array | None) -> Co
 class DynamicConv(LightweightConv):
     _: dataclasses.KW_ONLY
     query_features: int | None = None
+    use_predictor_bias: bool = False
+    kernel_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
+
+    def parameters(self) -> Params:
+        bias = Parameter(self.bias_init, self._kernel_shape[1:])
+        return super().parameters() | ({"predictor_bias": bias} if self.use_predictor_bias else {})
 
     @property
     def _kernel_shape(self) -> tuple[int, int]:
@@ -129,4 +136,6 @@ class DynamicConv(LightweightConv):
         query = x if query is None else query
         self.check.shape("query", query, "(..., time, query_features)", (*x.shape[:-1], self._kernel_shape[0]))
         weights = without_padding(query, options["lengths"]) @ params["kernel"]
+        if self.use_predictor_bias:
+            weights += spread(params["predictor_bias"], weights.shape)
         return dynamic_conv(x, weights.reshape(*x.shape[:-1], self.num_heads, self.kernel_size), **options)

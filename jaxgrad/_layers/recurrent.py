@@ -43,7 +43,7 @@ def reflect_into_unit_interval(x: jax.Array) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Design):
     in_features: int
-    hidden_features: int
+    hidden_features: int | tuple[int, ...]
     _: dataclasses.KW_ONLY
     num_layers: int = 1
     bidirectional: bool = False
@@ -59,10 +59,18 @@ class Recurrent(Design):
     @abc.abstractmethod
     def cell(self) -> cells.Cell: ...
 
-    @property
-    def output_width(self) -> int:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.hidden_features, tuple) and len(self.hidden_features) != self.num_layers:
+            needed = f"one width, or one for each of num_layers={self.num_layers}"
+            raise self.check.error("hidden_features", needed, self.hidden_features)
+
+    def hidden(self, layer: int) -> int:
+        return self.hidden_features[layer] if isinstance(self.hidden_features, tuple) else self.hidden_features
+
+    def output_width(self, layer: int) -> int:
         """Of one direction."""
-        return self.hidden_features
+        return self.hidden(layer)
 
     @property
     def directions(self) -> tuple[str, ...]:
@@ -75,15 +83,15 @@ class Recurrent(Design):
         )
 
     def parameters(self) -> Params:
-        inputs = [self.in_features] + [self.output_width * len(self.directions)] * (self.num_layers - 1)
-        return {"layers": [{name: self._direction(size) for name in self.directions} for size in inputs]}
+        inputs = [self.in_features] + [self.output_width(i) * len(self.directions) for i in range(self.num_layers - 1)]
+        return {"layers": [{name: self._direction(*each) for name in self.directions} for each in enumerate(inputs)]}
 
-    def _direction(self, inputs: int) -> Params:
-        width = self.cell.gates * self.hidden_features
+    def _direction(self, layer: int, inputs: int) -> Params:
+        width = self.cell.gates * self.hidden(layer)
         biases = dict.fromkeys(("bias", "recurrent_bias") * self.use_bias, Parameter(self.bias_init, (width,)))
         return {
             "kernel": Parameter(self.kernel_init, (inputs, width)),
-            "recurrent_kernel": Parameter(self.recurrent_kernel_init, (self.output_width, width)),
+            "recurrent_kernel": Parameter(self.recurrent_kernel_init, (self.output_width(layer), width)),
             **biases,
         }
 
@@ -102,7 +110,8 @@ class Recurrent(Design):
         sizes["use_bias"] = any(w.bias is not None or w.recurrent_bias is not None for w in every)
         if first.projection is not None:
             sizes["projected_features"] = first.projection.shape[1]
-        hidden = len(first.recurrent_kernel if first.projection is None else first.projection)
+        widths = tuple(len(w.recurrent_kernel if w.projection is None else w.projection) for w, *_ in pairs)
+        hidden = widths if len(set(widths)) > 1 else widths[0]
         if any(w.dtype == jnp.float64 for w in map(jnp.asarray, jax.tree.leaves((every, threshold)))):
             options = {"param_dtype": jnp.float64} | options
         design = cls(len(first.kernel), hidden, **sizes, **options)
@@ -126,12 +135,19 @@ class Recurrent(Design):
 
     def zero_state(self, batch_shape: Sequence[int] | None, like: Any) -> list[Any]:
         zeros = self.zeros(batch_shape, like)
-        widths = [self.output_width] + [self.hidden_features] * (len(self.cell.state_names) - 1)
 
-        def one() -> Any:
+        def one(layer: int) -> Any:
+            widths = [self.output_width(layer)] + [self.hidden(layer)] * (len(self.cell.state_names) - 1)
             return self.cell.as_state([zeros((width,), wide(self.dtype or self.param_dtype)) for width in widths])
 
-        return [(one(), one()) if self.bidirectional else one() for _ in range(self.num_layers)]
+        return [(one(i), one(i)) if self.bidirectional else one(i) for i in range(self.num_layers)]
+
+    def to_weights(self, params: Params) -> list[Any]:
+        def layer(own: Params) -> Any:
+            ahead, *back = (RNNWeights(*map(own[name].get, RNNWeights._fields)) for name in self.directions)
+            return (ahead, *back) if back else ahead
+
+        return list(map(layer, params["layers"]))
 
     @usual_promotion()
     def __call__(
@@ -139,9 +155,7 @@ class Recurrent(Design):
     ) -> tuple[list[Any], Any]:
         """Each layer's outputs, and the final states."""
         given = [[layer[name] for name in self.directions] for layer in params["layers"]]
-        weights, x = self.cast(
-            [[RNNWeights(*map(own.get, RNNWeights._fields)) for own in layer] for layer in given], x=x
-        )
+        layers, x = self.cast(self.to_weights(params), x=x)
         keys = [None] * 3 if key is None else jax.random.split(key, 3)
 
         def run(i: int, x: jax.Array, directions: Sequence[RNNWeights], states: Sequence[Any]) -> Any:
@@ -152,7 +166,6 @@ class Recurrent(Design):
                 self.cell, x, directions, states, implementation=self.implementation, **options, **controls
             )
 
-        layers = [tuple(layer) if self.bidirectional else layer[0] for layer in weights]
         rate = 0.0 if key is None else self.dropout_rate
         return run_stack(self.check, run, x, layers, state, rate, keys[0], self.implementation)
 
@@ -172,7 +185,7 @@ class Recurrent(Design):
         if key is None:
             return 1 - self.zoneout_rate
         return jax.random.bernoulli(
-            jax.random.fold_in(key, index), 1 - self.zoneout_rate, (*x.shape[:-1], self.output_width)
+            jax.random.fold_in(key, index), 1 - self.zoneout_rate, (*x.shape[:-1], self.output_width(index))
         )
 
 
@@ -184,13 +197,12 @@ class LSTM(Recurrent):
 
     cell = cells.LSTM
 
-    @property
-    def output_width(self) -> int:
-        return self.projected_features or self.hidden_features
+    def output_width(self, layer: int) -> int:
+        return self.projected_features or self.hidden(layer)
 
-    def _direction(self, inputs: int) -> Params:
-        projection = Parameter(self.projection_init, (self.hidden_features, self.output_width))
-        return super()._direction(inputs) | ({"projection": projection} if self.projected_features else {})
+    def _direction(self, layer: int, inputs: int) -> Params:
+        projection = Parameter(self.projection_init, (self.hidden(layer), self.output_width(layer)))
+        return super()._direction(layer, inputs) | ({"projection": projection} if self.projected_features else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,8 +230,8 @@ class EGRU(Recurrent):
 
     cell = cells.EGRU
 
-    def _direction(self, inputs: int) -> Params:
-        return super()._direction(inputs) | {"threshold": Parameter(self.threshold_init, (self.hidden_features,))}
+    def _direction(self, layer: int, inputs: int) -> Params:
+        return super()._direction(layer, inputs) | {"threshold": Parameter(self.threshold_init, (self.hidden(layer),))}
 
     def _own_options(self, directions: list[Params]) -> dict[str, Any]:
         scalars: Any = (self.dampening, self.support, self.trace_decay)

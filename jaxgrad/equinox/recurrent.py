@@ -17,7 +17,7 @@ class Recurrent(Layer):
     def __init__(
         self,
         in_features: int,
-        hidden_features: int,
+        hidden_features: int | tuple[int, ...],
         *,
         key: Any,
         inference: bool = False,
@@ -32,6 +32,10 @@ class Recurrent(Layer):
         design, params = cls._design_type.from_weights(*weights, **options)
         return cls(**vars(design), key=None, inference=inference, params=params)
 
+    def to_weights(self) -> list[Any]:
+        """The `layers` that `jaxgrad.stacked` and `jaxgrad.convert.rnn_to_torch` take."""
+        return self.design.to_weights(self.params)
+
     def init_state(self, batch_shape: Sequence[int] | None = None, *, like: Any = None) -> list[Any]:
         """Zeros, for where `None` will not do, such as the carry of a `scan`.
 
@@ -45,12 +49,15 @@ class Recurrent(Layer):
         state: Any = None,
         *,
         lengths: Any = None,
+        mask: Any = None,
         resets: Any = None,
         key: jax.Array | None = None,
         inference: bool | None = None,
     ) -> tuple[jax.Array, Any]:
         """From `[..., time, in_features]` to the output and the final states, as `jaxgrad.stacked` does."""
-        outputs, state = self.design(self.params, x, state, self._key(inference, key), lengths=lengths, resets=resets)
+        outputs, state = self.design(
+            self.params, x, state, self._key(inference, key), lengths=lengths, mask=mask, resets=resets
+        )
         return outputs[-1][0], state
 
 

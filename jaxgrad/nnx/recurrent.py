@@ -15,7 +15,13 @@ class Recurrent(Layer):
     _design_type: ClassVar[type[designs.Recurrent]]
 
     def __init__(
-        self, in_features: int, hidden_features: int, *, rngs: nnx.Rngs, deterministic: bool = False, **options: Any
+        self,
+        in_features: int,
+        hidden_features: int | tuple[int, ...],
+        *,
+        rngs: nnx.Rngs,
+        deterministic: bool = False,
+        **options: Any,
     ) -> None:
         self._set_up(self._design_type(in_features, hidden_features, **options), rngs, deterministic)
 
@@ -28,6 +34,10 @@ class Recurrent(Layer):
         layer = nnx.eval_shape(lambda: cls(1, 1, rngs=nnx.Rngs(0)))
         layer._set_up(design, rngs, deterministic, params)
         return layer
+
+    def to_weights(self) -> list[Any]:
+        """The `layers` that `jaxgrad.stacked` and `jaxgrad.convert.rnn_to_torch` take."""
+        return self.design.to_weights(self._params())
 
     def init_state(self, batch_shape: Sequence[int] | None = None, *, like: Any = None) -> list[Any]:
         """Zeros, for where `None` will not do, such as the carry of a `scan`.
@@ -42,13 +52,14 @@ class Recurrent(Layer):
         state: Any = None,
         *,
         lengths: Any = None,
+        mask: Any = None,
         resets: Any = None,
         deterministic: bool | None = None,
         rngs: Randomness = None,
     ) -> tuple[jax.Array, Any]:
         """From `[..., time, in_features]` to the output and the final states, as `jaxgrad.stacked` does."""
         outputs, state = self.design(
-            self._params(), x, state, self._key(deterministic, rngs), lengths=lengths, resets=resets
+            self._params(), x, state, self._key(deterministic, rngs), lengths=lengths, mask=mask, resets=resets
         )
         return outputs[-1][0], state
 

@@ -23,6 +23,7 @@ def lstm(
     state: LSTMState | None = None,
     *,
     lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     reverse: bool = False,
     zoneout_mask: ArrayLike | None = None,
@@ -40,7 +41,8 @@ def lstm(
         weights: the matrices and biases.
         state: `[..., hidden]` arrays, broadcast over the leading axes. `None` is zeros of at least float32.
         lengths: `[...]`. Steps from the length on are never read; they carry the state and put out 0.
-        resets: `[..., time]`, true at the first step of an episode. No state crosses the cut before that step.
+        mask: `[..., time]`. A step where it is false or 0 is dead as those are, wherever it lies.
+        resets: `[..., time]`, nonzero at the first step of an episode. No state crosses the cut before that step.
         reverse: run from the last live step to the first. The output stays in the input's order.
         zoneout_mask: broadcast to the output's shape. The new `h` becomes `old + mask * (new - old)`.
         implementation: `"kernel"`, `"reference"` (plain JAX), or `None` for the best on the platform.
@@ -48,7 +50,7 @@ def lstm(
     Returns:
         `h` after each step, `[..., time, hidden]`, and the final state in the type it was given.
     """
-    options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    options: Any = {"lengths": lengths, "mask": mask, "resets": resets, "zoneout_mask": zoneout_mask}
     (y,), (final,) = run_layer(LSTM, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, final
 
@@ -59,6 +61,7 @@ def gru(
     state: ArrayLike | None = None,
     *,
     lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     reverse: bool = False,
     zoneout_mask: ArrayLike | None = None,
@@ -71,7 +74,7 @@ def gru(
         r, z = sigmoid(p_r + q_r), sigmoid(p_z + q_z)
         h = z * h + (1 - z) * tanh(p_n + r * q_n)
     """
-    options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    options: Any = {"lengths": lengths, "mask": mask, "resets": resets, "zoneout_mask": zoneout_mask}
     (y,), (final,) = run_layer(GRU, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, final
 
@@ -83,6 +86,7 @@ def rnn(
     *,
     activation: Literal["tanh", "relu"] = "tanh",
     lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     reverse: bool = False,
     zoneout_mask: ArrayLike | None = None,
@@ -93,7 +97,7 @@ def rnn(
     The other arguments are those of `lstm`, with the array `h` as the state.
     """
     cell = elman_cell(Checks("rnn"), activation)
-    options: Any = {"lengths": lengths, "resets": resets, "zoneout_mask": zoneout_mask}
+    options: Any = {"lengths": lengths, "mask": mask, "resets": resets, "zoneout_mask": zoneout_mask}
     (y,), (h,) = run_layer(cell, x, [weights], [state], reverse=reverse, implementation=implementation, **options)
     return y, h
 
@@ -108,6 +112,7 @@ def egru(
     support: ArrayLike = 1.0,
     trace_decay: ArrayLike = 0.9,
     lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     reverse: bool = False,
     zoneout_mask: ArrayLike | None = None,
@@ -137,6 +142,7 @@ def egru(
         [weights],
         [state],
         lengths=lengths,
+        mask=mask,
         resets=resets,
         reverse=reverse,
         zoneout_mask=zoneout_mask,
@@ -154,6 +160,7 @@ def stacked(
     states: Sequence[Any] | None = None,
     *,
     lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     dropout_rate: ArrayLike = 0.0,
     key: jax.Array | None = None,
@@ -168,6 +175,7 @@ def stacked(
             are concatenated.
         states: mirrors `layers`. Any part may be `None`.
         lengths: as for `lstm`.
+        mask: as for `lstm`.
         resets: as for `lstm`.
         dropout_rate: of the `dropout` before each layer `i > 0`, whose key is `fold_in(key, i)`.
         key: needed if that dropout is active.
@@ -178,7 +186,7 @@ def stacked(
     """
     check = Checks("stacked")
     kind, options = _unwrap(check, cell)
-    given = {"lengths": lengths, "resets": resets, "implementation": implementation}
+    given = {"lengths": lengths, "mask": mask, "resets": resets, "implementation": implementation}
     options |= {option: value for option, value in given.items() if value is not None}
 
     def run(_: int, *arguments: Any) -> Any:
@@ -202,5 +210,7 @@ def _unwrap(check: Checks, cell: Any) -> tuple[Cell, dict[str, Any]]:
         raise check.error("cell", "lstm, gru, rnn or a functools.partial of one with keywords only", cell, TypeError)
     kind = elman_cell(check, options.pop("activation", "tanh")) if cell is rnn else LSTM if cell is lstm else GRU
     for option in options:
-        check.choice("cell's option", option, ("lengths", "resets", "reverse", "zoneout_mask", "implementation"))
+        check.choice(
+            "cell's option", option, ("lengths", "mask", "resets", "reverse", "zoneout_mask", "implementation")
+        )
     return kind, options

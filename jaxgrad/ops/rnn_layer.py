@@ -27,6 +27,7 @@ def run_layer(
     states: Sequence[Any],
     *,
     lengths: Any = None,
+    mask: Any = None,
     resets: Any = None,
     reverse: bool = False,
     zoneout_mask: Any = None,
@@ -41,6 +42,7 @@ def run_layer(
         check.lengths("lengths", lengths),
         check.optional("resets", resets),
         check.optional("zoneout_mask", zoneout_mask),
+        check.optional("mask", mask),
     )
     return _run_layer(
         Recurrent(cell, check.flag("reverse", reverse), force_schedule.value),
@@ -151,15 +153,17 @@ def _as_given(cell: Cell, final: State, given: State | None) -> Any:
 
 
 def _checked_controls(check: Checks, controls: Controls, x: jax.Array, width: int) -> Controls:
-    lengths, resets, mask = controls
+    def flags(name: str, value: jax.Array | None) -> jax.Array | None:
+        return (
+            None if value is None else check.broadcast(name, value.astype(bool), "(..., time)", x.shape[:-1], exact=1)
+        )
+
+    lengths, resets, zoneout, mask = controls
     if lengths is not None:
         lengths = check.broadcast("lengths", lengths, "(...)", x.shape[:-2])
-    if resets is not None:
-        check.boolean("resets", resets)
-        resets = check.broadcast("resets", resets, "(..., time)", x.shape[:-1], exact=1)
-    if mask is not None:
-        check.real("zoneout_mask", mask)
-        mask = check.broadcast(
-            "zoneout_mask", mask.astype(wide(x.dtype)), "(..., time, hidden)", (*x.shape[:-1], width)
+    if zoneout is not None:
+        check.real("zoneout_mask", zoneout)
+        zoneout = check.broadcast(
+            "zoneout_mask", zoneout.astype(wide(x.dtype)), "(..., time, hidden)", (*x.shape[:-1], width)
         )
-    return Controls(lengths, resets, mask)
+    return Controls(lengths, flags("resets", resets), zoneout, flags("mask", mask))

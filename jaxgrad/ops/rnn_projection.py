@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import without_padding
-from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent
+from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent, clearing
 from jaxgrad._transforms.implementation import Implementation
 from jaxgrad._transforms.operation import apply
 from jaxgrad.reference.cells import State, Zoneout
@@ -39,17 +38,17 @@ def projected_lstm(op: Recurrent, implementation: Implementation, inputs: Inputs
             return (h.astype(dtype),), (h, c)
 
         controls = jax.lax.stop_gradient(controls)
-        outputs, final = over_time(step, without_padding(x, controls.lengths), state, controls, reverse=op.reverse)
+        outputs, final = over_time(step, controls.without_dead(x), state, controls, reverse=op.reverse)
         return outputs, (final,)
 
     # The projection folds into the recurrent kernel, and the initial h enters as input to the first step alone.
-    steps = x.shape[-2]
-    lengths = jnp.full(x.shape[:-2], steps) if controls.lengths is None else controls.lengths.clip(0, steps)
-    is_first = jax.lax.broadcasted_iota(jnp.int32, x.shape[:-1], x.ndim - 2) == (
-        lengths[..., None] - 1 if op.reverse else 0
-    )
-    if controls.resets is not None and not op.reverse:
-        is_first &= ~controls.resets
+    live = controls.live(x.shape[-2])
+    live = jnp.ones(x.shape[:-1], bool) if live is None else live
+    is_first = live & (jax.lax.cumsum(live.astype(jnp.int32), live.ndim - 1, op.reverse) == 1)
+    is_untouched = ~live.any(-1)
+    if controls.resets is not None:
+        clears, clears_final = clearing(controls, op.reverse)
+        is_first, is_untouched = is_first & ~clears, is_untouched & ~clears_final
     h = jnp.where(is_first[..., None], state[0][..., None, :], 0)
     m, h, c = run(x, h, state[1], projection @ weights.recurrent_kernel, controls)
-    return (without_padding(m @ projection, controls.lengths),), ((jnp.where(lengths[..., None] > 0, h, state[0]), c),)
+    return (controls.without_dead(m @ projection),), ((jnp.where(is_untouched[..., None], state[0], h), c),)

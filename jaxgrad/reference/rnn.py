@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import live_steps, vary_together, wide, without_padding
+from jaxgrad._arrays import live_steps, vary_together, wide
 from jaxgrad.reference.cells import Cell, State, StepInputs, Zoneout
 from jaxgrad.types import RNNWeights
 
@@ -17,6 +17,22 @@ class Controls(NamedTuple):
     lengths: jax.Array | None  # [...]
     resets: jax.Array | None  # [..., T]
     zoneout_mask: jax.Array | None  # [..., T, H]
+    mask: jax.Array | None = None  # [..., T]
+
+    def live(self, steps: int) -> jax.Array | None:
+        """`[..., T]`, unless all steps are."""
+        return self.mask if self.lengths is None else self._within_length(self.mask, steps)
+
+    def cuts(self) -> jax.Array | None:
+        """The resets that count: one on a masked step does, and one past the length does not."""
+        return None if self.resets is None else self._within_length(self.resets, self.resets.shape[-1])
+
+    def without_dead(self, x: jax.Array) -> jax.Array:
+        """`[..., T, C]` with zeros at the dead steps."""
+        return x if (live := self.live(x.shape[-2])) is None else jnp.where(live[..., None], x, 0)
+
+    def _within_length(self, flags: Any, steps: int) -> jax.Array:
+        return flags if self.lengths is None else live_steps(self.lengths, steps) & (True if flags is None else flags)
 
 
 def recur(
@@ -45,15 +61,15 @@ def recur(
         q = dense(state[0], weights.recurrent_kernel, weights.recurrent_bias)
         return cell.step(StepInputs(p, q, state, zoneout, project, threshold, spiking))
 
-    projected = dense(without_padding(x, controls.lengths), weights.kernel, weights.bias)
+    projected = dense(controls.without_dead(x), weights.kernel, weights.bias)
     outputs, state = over_time(step, projected, state, controls, reverse=reverse)
     return tuple(y.astype(x.dtype) for y in outputs), state
 
 
 def over_time(step: Step, x: jax.Array, state: State, controls: Controls, *, reverse: bool) -> tuple[State, State]:
-    """Runs `outputs, state = step(x[..., t, :], state, zoneout)` with lengths, resets and zoneout."""
-    live = None if controls.lengths is None else live_steps(controls.lengths, x.shape[-2])[..., None]
-    uncut = None if controls.resets is None else ~(controls.resets[..., None] & (True if live is None else live))
+    """Runs `outputs, state = step(x[..., t, :], state, zoneout)` with dead steps, resets and zoneout."""
+    live, cuts = (None if a is None else a[..., None] for a in (controls.live(x.shape[-2]), controls.cuts()))
+    uncut = None if cuts is None else ~cuts
 
     # Always a choice and never a product with 0, which would let NaN through.
     def keep(where: jax.Array | None, values: State) -> State:

@@ -1,4 +1,4 @@
-"""What all ten layers share: checkpoint names, mixed precision, modes and the frameworks' own conventions."""
+"""What all layers share: checkpoint names, mixed precision, modes and the frameworks' own conventions."""
 
 import io
 import pickle
@@ -46,6 +46,23 @@ LAYERS = {
         {"dropout_rate": 0.3},
         {"kernel": (4, 6), "sender_attention": (2, 3), "receiver_attention": (2, 3), "bias": (6,)},
     ),
+    "GATv2Conv": (
+        (4, 3, 2),
+        {"dropout_rate": 0.3},
+        {
+            f"{end}_{name}": shape
+            for end in ("sender", "receiver")
+            for name, shape in (("kernel", (4, 6)), ("bias", (6,)))
+        }
+        | {"attention": (2, 3), "bias": (6,)},
+    ),
+    "TransformerConv": (
+        (4, 3, 2),
+        {"dropout_rate": 0.3, "beta": True},
+        {f"{part}_kernel": (4, 6) for part in ("query", "key", "value", "root")}
+        | {f"{part}bias": (6,) for part in ("query_", "key_", "value_", "")}
+        | {"beta_kernel": (18, 1)},
+    ),
     "Dropout": ((0.3,), {}, {}),
 }
 X = normal(np.random.default_rng(0), 9, 4)
@@ -57,7 +74,7 @@ def make(framework, name, **more):
 
 
 def call(layer, x, **options):
-    is_graph = type(layer).__name__.startswith(("GCN", "SAGE", "GAT"))
+    is_graph = type(layer).__name__.startswith(("GCN", "SAGE", "GAT", "Transformer"))
     graph = [jg.Graph.from_edges(*np.random.default_rng(0).integers(0, len(x), (2, 30)), len(x))] if is_graph else []
     y = layer(*graph, x, **options)
     return y[0] if isinstance(y, tuple) else y

@@ -50,6 +50,29 @@ def test_random_options(seed):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("cell", "projected"), [("lstm", None), ("lstm", 3), ("gru", None), ("egru", None)])
+def test_a_mask_with_lengths_and_resets_as_numbers(cell, projected, reverse):
+    rng = np.random.default_rng(0)
+    (mask, resets), lengths = rng.random((2, 40, 6)) < [[[0.5]], [[0.2]]], rng.integers(0, 9, 40)
+    x, *rest = rnn_arguments(cell, (40,), 6, 5, projected=projected)
+    op = functools.partial(RNN_OPS[cell], mask=2 * mask, resets=0.5 * resets, lengths=lengths, reverse=reverse)
+    assert_finite(assert_matches_reference(op, (np.where(mask[..., None], x, np.nan), *rest)))
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_masked_step_is_left_out_but_its_reset_cuts(reverse, implementation):
+    x, weights, state = rnn_arguments("gru", (), 7, 4)
+    op, mask = (
+        functools.partial(jg.gru, reverse=reverse, implementation=implementation),
+        np.array([0, 1, 1, 0, 1, 1, 0]),
+    )
+    y, final = op(x, weights, state, mask=mask, resets=np.arange(7) == 3)
+    assert not y[mask == 0].any()
+    assert_close((y[mask == 1], final), op(x[mask == 1], weights, state, resets=np.arange(4) == 2))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("zoneout", [None, np.linspace(0, 1, 3)])
 def test_projection_with_every_option(reverse, zoneout):
     resets = np.zeros((5, 6), bool)
@@ -262,7 +285,7 @@ X, WEIGHTS, STATE = rnn_arguments("lstm", (2,), 3, 4)
         ({"state": STATE._replace(c=np.ones((3, 4)))}, ValueError, r"state.c .* \(2, 4\).* got \(3, 4\)"),
         ({"lengths": np.ones(3, int)}, ValueError, "lengths needs shape"),
         ({"lengths": np.ones(2)}, TypeError, "lengths needs an integer type"),
-        ({"resets": np.ones((2, 3))}, TypeError, "resets needs type bool"),
+        ({"mask": np.ones((2, 1))}, ValueError, "mask needs shape"),
         ({"resets": np.ones((3, 2), bool)}, ValueError, "resets needs shape"),
         ({"zoneout_mask": np.ones(5)}, ValueError, "zoneout_mask needs shape"),
         ({"implementation": "cudnn"}, ValueError, "implementation needs one of"),
