@@ -124,7 +124,8 @@ def explain_scans(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> R
 def _with_fused_scans(check: Checks, implementation: Implementation, run: Callable[[], Any]) -> Any:
     check.implementation(implementation)
     implementation = resolve(implementation)
-    is_plain = implementation is None and (jax.config.jax_disable_jit or not devices.cuda_devices())
+    config: Any = jax.config
+    is_plain = implementation is None and (config.jax_disable_jit or not devices.cuda_devices())
     if is_plain or implementation == "reference" or _explaining.value:
         return run()
 
