@@ -10,7 +10,7 @@ import recurrent_policy
 import spiking_network
 from helpers import NeedsFlax
 
-cora, language_model = NeedsFlax("cora"), NeedsFlax("language_model")
+cora, language_model, recurrent_ppo = map(NeedsFlax, ("cora", "language_model", "recurrent_ppo"))
 TEXT = "the quick brown fox jumps over the lazy dog, naïvely.\n" * 60
 
 
@@ -35,6 +35,10 @@ def test_text_as_other_systems_save_it(tmp_path):
 @pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
 def test_cora(model):
     assert cora.main([f"--model={model}", "--epochs=60"]) > 0.7
+
+
+def test_recurrent_ppo():
+    assert recurrent_ppo.main(["--implementation=kernel"]) > 0.9
 
 
 def test_a_force_field():
