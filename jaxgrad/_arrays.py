@@ -1,6 +1,7 @@
 """Small helpers on arrays and their types, in plain JAX."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -32,6 +33,11 @@ def spread(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def is_symbolic(tree: Any) -> bool:
     return any(jax.export.is_symbolic_dim(size) for x in jax.tree.leaves(tree) for size in jnp.shape(x))
+
+
+def as_size(value: Any) -> Any:
+    """An integer that is known while tracing, or a symbolic one. Raises `TypeError`."""
+    return value if jax.export.is_symbolic_dim(value) else operator.index(value)
 
 
 @contextlib.contextmanager

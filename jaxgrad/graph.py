@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxgrad._arrays import usual_promotion
+from jaxgrad._arrays import as_size, usual_promotion
 from jaxgrad._checks import Checks
 from jaxgrad._ffi.graph_check import describe_report, find_bad_index, is_out_of_range, raise_at_run_time
 from jaxgrad._transforms.explicit_axes import with_automatic_axes
@@ -108,11 +107,11 @@ class Graph:
         _CHECK.choice("mode", mode, ("raise", "drop"))
         counts = _node_counts(num_nodes)
         ends = [_index_array(name, end) for name, end in (("senders", senders), ("receivers", receivers))]
-        if ends[0].ndim != 1 or len(ends[0]) > _LARGEST:
+        if ends[0].ndim != 1 or not _fits(ends[0].size):
             raise _CHECK.error("senders", f"shape (edges,), with at most {_LARGEST} of them", ends[0].shape)
         _CHECK.shape("receivers", ends[1], "(edges,)", ends[0].shape)
         if mask is not None:
-            mask = _edge_mask(_CHECK, mask, len(ends[0]))
+            mask = _edge_mask(_CHECK, mask, ends[0].size)
 
         words = tuple(map(_as_words, ends))
         signed = tuple(bool(jnp.issubdtype(end.dtype, jnp.signedinteger)) for end in ends)
@@ -211,14 +210,18 @@ def _placed_as(*inputs: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def _fits(size: Any) -> bool:
+    return jax.export.is_symbolic_dim(size) or 0 <= size <= _LARGEST
+
+
 def _node_counts(num_nodes: Any) -> tuple[int, int]:
     try:
-        senders, receivers = map(operator.index, num_nodes if isinstance(num_nodes, tuple | list) else [num_nodes] * 2)
+        senders, receivers = map(as_size, num_nodes if isinstance(num_nodes, tuple | list) else [num_nodes] * 2)
     except (TypeError, ValueError):
         raise _CHECK.error(
             "num_nodes", "an integer or a pair of them, known while tracing", num_nodes, TypeError
         ) from None
-    if not (0 <= senders <= _LARGEST and 0 <= receivers <= _LARGEST):
+    if not (_fits(senders) and _fits(receivers)):
         raise _CHECK.error("num_nodes", f"a count from 0 to {_LARGEST}, to fit the int32 index", num_nodes)
     return senders, receivers
 
@@ -270,7 +273,7 @@ def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: 
 
 def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
     # As unsigned, a masked edge sorts last.
-    _, ids = jax.lax.sort_key_val(own.astype(jnp.uint32), jnp.arange(len(own), dtype=jnp.int32))
+    _, ids = jax.lax.sort_key_val(own.astype(jnp.uint32), jnp.arange(own.size, dtype=jnp.int32))
     counts = jnp.zeros_like(own, shape=nodes + 1).at[own + 1].add((own >= 0).astype(jnp.int32))
     return Index(jnp.cumsum(counts, dtype=jnp.int32), other[ids], ids)
 
@@ -287,9 +290,9 @@ def _edited(graph: Graph, kept: jax.Array, *, loops: bool) -> Graph:
 @usual_promotion()
 def _edit(adds_loops: bool, graph: Graph, stays: jax.Array) -> Graph:
     edges = graph.num_edges
-    loops = jnp.arange(min(graph.num_senders, graph.num_receivers) * adds_loops, dtype=jnp.int32)
-    if edges + len(loops) > _LARGEST:
-        raise ValueError(f"Graph.with_self_loops: needs at most {_LARGEST} edges, got {edges + len(loops)}")
+    loops = jnp.arange(jax.core.min_dim(graph.num_senders, graph.num_receivers) * adds_loops, dtype=jnp.int32)
+    if not _fits(edges + loops.size):
+        raise ValueError(f"Graph.with_self_loops: needs at most {_LARGEST} edges, got {edges + loops.size}")
     senders, receivers = (
         jnp.concatenate([jnp.where(stays, end, -1), loops]) for end in (graph.senders, graph.receivers)
     )
@@ -298,9 +301,9 @@ def _edit(adds_loops: bool, graph: Graph, stays: jax.Array) -> Graph:
         """Each edge that stays moves past the loops of earlier nodes, and each loop ends its node's run."""
         node = own[index.ids]
         kept = jnp.cumulative_sum(node >= 0, dtype=jnp.int32, include_initial=True)
-        offsets = kept[index.offsets] + jnp.arange(len(index.offsets), dtype=jnp.int32).clip(max=len(loops))
+        offsets = kept[index.offsets] + jnp.arange(index.offsets.size, dtype=jnp.int32).clip(max=loops.size)
         places = jnp.where(
-            node >= 0, kept[:-1] + node.clip(max=len(loops)), offsets[-1] + jnp.arange(edges) - kept[:-1]
+            node >= 0, kept[:-1] + node.clip(max=loops.size), offsets[-1] + jnp.arange(edges) - kept[:-1]
         )
         places = jnp.concatenate([places, offsets[loops + 1] - 1])
         ids = jnp.zeros_like(own).at[places].set(jnp.concatenate([index.ids, edges + loops]), unique_indices=True)

@@ -123,6 +123,12 @@ OPS = {
     "send_e_recv": on_graph(jg.send_e_recv, (EDGES, 4)),
     "edge_softmax": on_graph(jg.edge_softmax, (EDGES, 4)),
     "graph_attention": on_graph(jg.graph_attention, (NODES, 4, 2), (NODES, 4), (NODES, 4), dropout_rate=0.3),
+    "graph_dot_attention": on_graph(jg.graph_dot_attention, *[(NODES, 4, 2)] * 3),
+    "segment_mean": Op(
+        lambda _, x, extra, implementation: jg.segment_mean(x, extra["shared"], 3, implementation=implementation),
+        lambda rng: ((), normal(rng, EDGES, 4), extras(rng.integers(-1, 4, EDGES, np.int32))),
+        split=1,
+    ),
     "dynamic_conv": convolution(dynamic=True),
     "lightweight_conv": convolution(dynamic=False),
     "dropout": Op(

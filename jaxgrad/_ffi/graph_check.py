@@ -14,20 +14,20 @@ from jaxgrad._transforms.platforms import Platform, by_platform
 
 def is_out_of_range(low: jax.Array, high: jax.Array | None, count: int) -> jax.Array:
     """As unsigned, a negative index is past every count."""
-    return (low.astype(jnp.uint32) >= count) | (False if high is None else high != 0)
+    return (low.astype(jnp.uint32) >= jnp.asarray(count).astype(jnp.uint32)) | (False if high is None else high != 0)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def find_bad_index(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: tuple[bool, ...]) -> jax.Array:
     """The `Report` of `src/graph/binding.cc`, from the (low, high) words of the senders and of the receivers."""
     report = jnp.zeros(6, jnp.uint32)
-    for side in (1, 0) if len(words[0][0]) else ():
+    for side in (1, 0) if words[0][0].size != 0 else ():
         low, high = words[side]
         high = jnp.where(low < 0, np.uint32(2**32 - 1), np.uint32(0)) if high is None else high
         low = low.astype(jnp.uint32)
         bad = is_out_of_range(low, high, counts[side]) & (True if mask is None else mask)
         edge = jnp.argmax(bad)
-        first = jnp.arange(len(bad)) == edge
+        first = jnp.arange(bad.size) == edge
         low, high = (jnp.where(first, word, 0).sum(dtype=jnp.uint32) for word in (low, high))
         fields = (side + 1, edge, counts[side], signed[side] & (high >> 31 == 1), low, high)
         report = jnp.where(bad.any(), jnp.stack([jnp.asarray(field).astype(jnp.uint32) for field in fields]), report)

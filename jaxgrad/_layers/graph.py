@@ -174,15 +174,15 @@ class GCNConv(GraphConv):
     def _with_self_loops(self, graph: Graph, weights: jax.Array | None) -> tuple[Graph, jax.Array | None]:
         if weights is None or graph.has_self_loops:
             return graph.with_self_loops(), weights
-        nodes = min(graph.num_senders, graph.num_receivers)
+        nodes = jax.core.min_dim(graph.num_senders, graph.num_receivers)
         loops = jnp.where(graph.mask & (graph.senders == graph.receivers), graph.senders, nodes)
         return graph.with_self_loops(), jnp.concatenate([weights, _loop_weights(loops, nodes, weights)])
 
 
 def _loop_weights(loops: jax.Array, nodes: int, weights: jax.Array) -> jax.Array:
     """A new loop weighs 1, unless its node had one: then as much as the last. `loops` is `nodes` for other edges."""
-    last = jnp.full(nodes, -1).at[loops].max(jnp.arange(len(loops)), mode="drop")
-    if len(weights) == 0:
+    last = jnp.full(nodes, -1).at[loops].max(jnp.arange(loops.size), mode="drop")
+    if weights.size == 0:
         return jnp.ones_like(last, weights.dtype)
     return weights.at[last].get(mode="fill", fill_value=1, wrap_negative_indices=False)
 

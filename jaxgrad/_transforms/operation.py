@@ -93,7 +93,9 @@ def apply(op: Computation, implementation: Implementation, inputs: Any, constant
         # Outside the custom rule, so that JAX sums the gradients of what was replicated.
         inputs, constants = rules.vary((inputs, jax.lax.stop_gradient(constants)))
         with jax.named_scope(f"jaxgrad.{op.name}"):
-            if implementation == "reference" or (is_symbolic(inputs) and not rules.takes_kernel("other", inputs)):
+            if implementation == "reference" or (
+                is_symbolic((inputs, constants)) and not rules.takes_kernel("other", inputs)
+            ):
                 return op.reference(inputs, constants)
             if isinstance(op, Multilinear):
                 return call_multilinear(

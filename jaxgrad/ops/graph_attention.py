@@ -17,6 +17,7 @@ from jaxgrad.reference.graph import where_real
 
 
 @usual_promotion()
+@jax.named_scope("jaxgrad.graph_dot_attention")
 def graph_dot_attention(
     graph: Graph,
     queries: ArrayLike,
@@ -91,6 +92,7 @@ def graph_dot_attention(
 
 
 @usual_promotion()
+@jax.named_scope("jaxgrad.graph_attention_v2")
 def graph_attention_v2(
     graph: Graph,
     sender_features: ArrayLike,

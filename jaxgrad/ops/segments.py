@@ -1,12 +1,10 @@
 """Stand-ins for the segment functions of `jax.ops` and jraph, with their results and repeatable bits."""
 
-import operator
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxgrad._arrays import along_rows
+from jaxgrad._arrays import along_rows, as_size
 from jaxgrad._checks import Checks
 from jaxgrad._transforms.implementation import Implementation
 from jaxgrad.graph import Graph
@@ -86,7 +84,7 @@ def _as_edges(check: Checks, data: ArrayLike, segment_ids: ArrayLike, num_segmen
     if rows.shape[: ids.ndim] != ids.shape:
         raise check.error("segment_ids", f"the leading shape of data, {rows.shape}", ids.shape)
     try:
-        count = operator.index(num_segments)
+        count = as_size(num_segments)
     except TypeError:
         raise check.error("num_segments", "an integer, known while tracing", num_segments, TypeError) from None
     if count < 0:

@@ -119,3 +119,17 @@ def test_a_graph_built_under_a_mesh(kind, array):
             assert_close(run(jax.device_put(np.tile(X, (4, 1)), jax.P("x"))), np.tile(want, (4, 1)))
         assert_close(layer(graph, X), want)
     assert_close(layer(graph, jax.device_put(X, jax.devices()[1]) if array is np.array else X), want)
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_export_for_graphs_of_any_size(name):
+    layer = Equinox.make(name, 1, 2)
+
+    def run(ends, x):
+        y = layer(jg.Graph.from_edges(*ends, x.shape[0], mode="drop"), x)
+        return jg.segment_max(y, jax.numpy.arange(x.shape[0]) % 2, 2)
+
+    edges, nodes = jax.export.symbolic_shape("edges, nodes")
+    types = jax.ShapeDtypeStruct((2, edges), "int32"), jax.ShapeDtypeStruct((nodes, 1), "float32")
+    ends = np.array(CHAIN[:2], np.int32)
+    assert_close(jax.export.export(jax.jit(run))(*types).call(ends, X), jax.jit(run)(ends, X))

@@ -128,6 +128,7 @@ def test_training_without_a_key_raises():
     ("name", "sizes", "options", "message"),
     [
         ("LSTM", (4, 0), {}, "hidden_features needs a positive integer"),
+        ("SAGEConv", (4, (1, 2)), {}, "out_features needs a positive integer"),
         ("GRU", (4, 3), {"zoneout_rate": 1.5}, r"zoneout_rate needs a value in \[0, 1\]"),
         ("RNN", (4, 3), {"activation": "gelu"}, "activation needs one of"),
         ("DynamicConv", (4, 3, 3), {}, "num_heads needs to divide"),
