@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgrad._checks import Checks
-from jaxgrad.types import RNNWeights
+from jaxgrad.types import Layer, RNNWeights
 
 __all__ = ["egru_from_evnn", "rnn_from_equinox", "rnn_from_flax", "rnn_from_keras", "rnn_from_torch", "rnn_to_torch"]
-
-Layer = RNNWeights | tuple[RNNWeights, RNNWeights]
 
 _TORCH_FIELDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # in RNNWeights' order
 _TORCH_KEY = re.compile(rf"({'|'.join(_TORCH_FIELDS)})_l(0|[1-9]\d*)(_reverse)?")

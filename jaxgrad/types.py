@@ -51,3 +51,6 @@ class ConvState(NamedTuple):
     """`[..., taps - 1, channels]`: the last inputs"""
     history_lengths: jax.Array
     """`[...]`: how many of them are real"""
+
+
+Layer = RNNWeights | tuple[RNNWeights, RNNWeights]  # one direction, or (forward, backward)

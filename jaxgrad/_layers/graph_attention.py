@@ -50,14 +50,21 @@ class AttentionConv(GraphConv):
 
 
 @dataclasses.dataclass(frozen=True)
-class GATConv(AttentionConv):
+class AdditiveAttentionConv(AttentionConv):
     _: dataclasses.KW_ONLY
     negative_slope: float = 0.2
     add_self_loops: bool | None = None
     attention_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
 
+    @property
+    def _attention(self) -> Parameter:
+        return Parameter(self.attention_init, (self.num_heads, self.out_features))
+
+
+@dataclasses.dataclass(frozen=True)
+class GATConv(AdditiveAttentionConv):
     def parameters(self) -> Params:
-        attention = Parameter(self.attention_init, (self.num_heads, self.out_features))
+        attention = self._attention
         second = {"receiver_kernel": self._kernel(self._width, 1)} if isinstance(self.in_features, tuple) else {}
         own = {"kernel": self._kernel(self._width), "sender_attention": attention, "receiver_attention": attention}
         return self._with_bias(self._output_width, **own, **second)
@@ -101,16 +108,10 @@ class EdgeAttentionConv(AttentionConv):
 
 
 @dataclasses.dataclass(frozen=True)
-class GATv2Conv(EdgeAttentionConv):
-    _: dataclasses.KW_ONLY
-    negative_slope: float = 0.2
-    add_self_loops: bool | None = None
-    attention_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
-
+class GATv2Conv(AdditiveAttentionConv, EdgeAttentionConv):
     def parameters(self) -> Params:
-        attention = Parameter(self.attention_init, (self.num_heads, self.out_features))
         own = self._linear("sender", 0) | self._linear("receiver", 1) | self._edge_kernel()
-        return self._with_bias(self._output_width, attention=attention, **own)
+        return self._with_bias(self._output_width, attention=self._attention, **own)
 
     def _convolve(self, params: Params, graph: Any, x: Ends, *more: Any) -> jax.Array:
         edges, key = self._edges(graph, more[0], x.senders.dtype), more[1]

@@ -119,9 +119,7 @@ def graph_attention(
     check = Checks("graph_attention")
     check.implementation(implementation)
     graph = checked_graph(check, graph)
-    values = checked_rows(check, graph, "values", values, "sender")
-    if values.ndim != 3:
-        raise check.error("values", "shape (senders, heads, depth)", values.shape)
+    values = checked_heads(check, graph, "values", values, "sender")
     scores = check.array("sender_scores", sender_scores), check.array("receiver_scores", receiver_scores)
     check.shape("sender_scores", scores[0], "(senders, heads)", values.shape[:2])
     check.shape("receiver_scores", scores[1], "(receivers, heads)", (graph.num_receivers, values.shape[1]))
@@ -165,6 +163,13 @@ def checked_rows(check: Checks, graph: Graph, name: str, value: Any, role: str) 
     rows = {"sender": graph.num_senders, "receiver": graph.num_receivers, "edge": graph.num_edges}[role]
     if x.shape[:1] != (rows,):
         raise check.error(name, f"shape ({role}s, ...) = ({rows}, ...)", x.shape)
+    return x
+
+
+def checked_heads(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.Array:
+    x = checked_rows(check, graph, name, value, role)
+    if x.ndim != 3:
+        raise check.error(name, f"shape ({role}s, heads, depth)", x.shape)
     return x
 
 

@@ -12,7 +12,7 @@ from jaxgrad._checks import Checks
 from jaxgrad._transforms.implementation import Implementation
 from jaxgrad.graph import Graph, checked_graph
 from jaxgrad.ops.dropout import active_rate, dropout
-from jaxgrad.ops.graph import ON_EDGES, checked_rows, edge_softmax, send
+from jaxgrad.ops.graph import ON_EDGES, checked_heads, edge_softmax, send
 from jaxgrad.reference.graph import where_real
 
 
@@ -52,8 +52,8 @@ def graph_dot_attention(
     """
     check = Checks("graph_dot_attention")
     graph = checked_graph(check, graph)
-    keys = _by_heads(check, graph, "keys", keys, "sender")
-    values = _by_heads(check, graph, "values", values, "sender")
+    keys = checked_heads(check, graph, "keys", keys, "sender")
+    values = checked_heads(check, graph, "values", values, "sender")
     heads, depth = keys.shape[1:]
     check.shape("values", values, "(senders, heads, value_depth)", (graph.num_senders, heads, values.shape[2]))
     arrays = (
@@ -116,7 +116,7 @@ def graph_attention_v2(
     """
     check = Checks("graph_attention_v2")
     graph = checked_graph(check, graph)
-    senders = _by_heads(check, graph, "sender_features", sender_features, "sender")
+    senders = checked_heads(check, graph, "sender_features", sender_features, "sender")
     receivers, own = check.array("receiver_features", receiver_features), senders.shape[1:]
     arrays = (
         senders,
@@ -133,13 +133,6 @@ def graph_attention_v2(
     z = z if e is None else z + where_real(e, graph.senders, 0)
     weights = _weights(check, implementation, graph, (jax.nn.leaky_relu(z, slope) * a).sum(-1), dropout_rate, key)
     return on_graph("mul", "sum", values=(x, "sender"), weights=(weights, "edge")).astype(dtype)
-
-
-def _by_heads(check: Checks, graph: Graph, name: str, value: Any, role: str) -> jax.Array:
-    x = checked_rows(check, graph, name, value, role)
-    if x.ndim != 3:
-        raise check.error(name, f"shape ({role}s, heads, depth)", x.shape)
-    return x
 
 
 def _shaped(check: Checks, name: str, value: Any, layout: str, *shape: int) -> Any:

@@ -12,9 +12,7 @@ from jaxgrad._transforms.implementation import Implementation
 from jaxgrad.ops.rnn_layer import run_layer
 from jaxgrad.ops.rnn_stack import run_stack
 from jaxgrad.reference.cells import EGRU, ELMAN, GRU, LSTM, Cell, Spiking
-from jaxgrad.types import EGRUOutput, EGRUState, LSTMState, RNNWeights
-
-Layer = RNNWeights | tuple[RNNWeights, RNNWeights]
+from jaxgrad.types import EGRUOutput, EGRUState, Layer, LSTMState, RNNWeights
 
 
 def lstm(
