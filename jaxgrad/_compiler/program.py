@@ -93,6 +93,8 @@ class Program:
         if name in self._inlined:
             inner = jaxprs.closed(equation.params[self._inlined[name]])
             return self.inline(inner, inputs, origin or (equation if jaxprs.is_jaxs_own(inner) else None))
+        if name == "reduce_sum" and not equation.params["axes"]:  # which JAX's derivatives make under a mesh
+            return inputs
         call = Call(equation, tuple(inputs), origin or equation)
         call.outputs = tuple(Value(var.aval, maker=call) for var in equation.outvars)
         if name in RULES:  # each call applies its rule to a cotangent of its own

@@ -110,9 +110,9 @@ def _pullback(op: str, count: int, wanted: int) -> tuple[list[Value], Value]:
         )
         return pullback(cotangent)[0]
 
-    # In float64, for the sake of a rule's constants.
+    # In float64, for the sake of a rule's constants. The result is cached, so no caller's mesh may shape it.
     types = [BOOL if op == "select" and i == 0 else jnp.float64 for i in range(count + 1)]
-    with jax.enable_x64():
+    with jax.enable_x64(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr = jax.make_jaxpr(gradient)(*(jax.ShapeDtypeStruct((), dtype) for dtype in types))
     inputs = [Value(aval) for aval in jaxpr.in_avals]
     return inputs, Program(keeps_rules=False).inline(jaxpr, inputs)[0]

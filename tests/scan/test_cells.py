@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import assert_compiles_for_cuda, assert_like_lax_scan, check_cell, program
+from compare import SCHEDULES, assert_compiles_for_cuda, assert_like_lax_scan, check_cell, forced, program
 from helpers import assert_close, assert_identical, pull_back
 from steps import CELLS, make, norm
 
 import jaxgrad as jg
 from jaxgrad._compiler.nodes import ARITHMETIC, DECISIONS
-from jaxgrad._ffi.devices import gpu_limits
-from jaxgrad._ffi.rnn import force_schedule
 
 NAMES = list(CELLS)
 WITH_PRODUCTS = [name for name in NAMES[NAMES.index("peephole_lstm_with_dropout") :] if name != "norm_alone"]
@@ -58,15 +56,13 @@ def test_sizes_of_one(name, sizes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WITH_PRODUCTS)
-@pytest.mark.parametrize("schedule", ["cluster", "grid", "stepwise"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_schedules(name, schedule):
-    if schedule == "cluster" and not any(gpu_limits()[0].clusters):
-        pytest.skip("this GPU has no clusters")
     case = NAMES.index(name) + len(schedule)
     batch, hidden = ODD_SIZES[case % len(ODD_SIZES)]
     if schedule == "cluster":  # under "highest" it takes operands up to 256 wide, and some here are 2H
         hidden = min(hidden, 127)
-    with force_schedule(schedule):  # 19 steps go once round the grid's ring
+    with forced(schedule):  # 19 steps go once round the grid's ring
         check_cell(name, reverse=case % 2 == 0, steps=19, batch=batch, hidden=hidden)
 
 

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import assert_like_lax_scan
+from compare import assert_like_lax_scan, check_cell
 from helpers import assert_close, assert_identical, normal
 
 import jaxgrad as jg
-from jaxgrad._compiler import binaries, hoisting
+from jaxgrad._compiler import binaries, hoisting, scalars
 from jaxgrad._ffi import library
 
 RNG = np.random.default_rng(0)
@@ -95,6 +95,15 @@ def test_on_a_gpu_the_default_is_the_kernel_unless_nvrtc_is_missing(gpus, monkey
     with pytest.warns(UserWarning, match="runs plain JAX on this GPU: scans need NVRTC") as caught:
         assert kernels(jax.grad(lambda *x: jg.fuse_scans(plain)(*x).sum()), W, H, XS, platform="cuda") == 0
     assert len(caught) == 1
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("name", ["gru_with_resets", "recurrent_lif", "norm_lstm"])
+def test_the_first_scan_of_a_process_may_be_under_a_mesh(name, kind):
+    scalars._pullback.cache_clear()
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(kind,))):
+        check_cell(name, hidden=11)
 
 
 def in_shard_map(w, h, xs):
