@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgrad as jg
-from benchmarks.harness import ON_GPU, Case, random_arrays
+from benchmarks.harness import ON_GPU, Case, random_arrays, torch_peer
 
 # (nodes, edges), as in ogbn-arxiv, Reddit and ogbn-products
 GRAPHS = {"arxiv": (169_343, 2_332_486), "reddit": (232_965, 114_615_892), "products": (2_449_029, 123_718_280)}
@@ -46,17 +46,12 @@ def attention_by_parts(graph: jg.Graph, values: jax.Array, senders: jax.Array, r
     return jg.send_ue_recv(graph, values, weights[..., None])
 
 
-def torch_sum(graph: jg.Graph, features: int, dtype: str) -> Any:
-    from benchmarks import torch_peers
-
-    return torch_peers.sparse_sum([index[:2] for index in (graph.by_receiver, graph.by_sender)], features, dtype)
-
-
 def graph_cases(name: str, nodes: int, edges: int) -> Iterator[Case]:
     graph, rows = skewed_graph(nodes, edges), (nodes, FEATURES)
     case = functools.partial(Case, constants=(graph,))
     xla_sum, xla_max = (functools.partial(xla_reduce, f) for f in (jax.ops.segment_sum, jax.ops.segment_max))
-    sparse = {"cuSPARSE" if ON_GPU else "PyTorch": functools.partial(torch_sum, graph, FEATURES)}
+    indexes = [index[:2] for index in (graph.by_receiver, graph.by_sender)]
+    sparse = {"cuSPARSE" if ON_GPU else "PyTorch": torch_peer("sparse_sum", indexes, FEATURES)}
 
     yield case(f"sum {name}", "float32", random_arrays(rows), jg.send_u_recv, xla_sum, {"XLA": xla_sum}, sparse)
     if not ON_GPU:

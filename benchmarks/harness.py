@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import itertools
 import statistics
 import time
@@ -77,6 +78,11 @@ class Case:
     floor_bytes: int | None = None
     backward: bool = True
     tolerance: float | None = None
+
+
+def torch_peer(name: str, *arguments: Any, **options: Any) -> Callable[[str], Timer]:
+    """One of `torch_peers`, for `Case.foreign`. PyTorch is imported only if it is timed."""
+    return lambda dtype: getattr(importlib.import_module("benchmarks.torch_peers"), name)(*arguments, dtype, **options)
 
 
 def normal(seed: int, shape: Sequence[int], dtype: str, scale: float = 1.0) -> jax.Array:

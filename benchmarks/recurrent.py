@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgrad as jg
-from benchmarks.harness import ON_GPU, Case, normal
+from benchmarks.harness import ON_GPU, Case, normal, torch_peer
 from jaxgrad.reference.cells import Spiking, gru_cell, lstm_cell, spike
 
 # (steps, batch, hidden)
@@ -63,12 +63,6 @@ def scan(cell: str, x: jax.Array, w: jg.RNNWeights, threshold: Any = None, unrol
     return jax.lax.scan(step, (zeros, zeros), x.reshape(steps, batch, -1) @ w.kernel + w.bias, unroll=unroll)[1]
 
 
-def torch_layer(*arguments: Any, **options: Any) -> Any:
-    from benchmarks import torch_peers
-
-    return torch_peers.recurrent(*arguments, **options)
-
-
 def case(cell: str, name: str, shape: tuple[int, int, int], dtype: str, **options: Any) -> Case:
     peers = {"scan": functools.partial(scan, cell)}
     if not ON_GPU:
@@ -80,9 +74,7 @@ def case(cell: str, name: str, shape: tuple[int, int, int], dtype: str, **option
         ours=functools.partial(layer, cell, **options),
         reference=functools.partial(layer, cell, implementation="reference", **options),
         peers=peers,
-        foreign={}
-        if cell == "egru"
-        else {"cuDNN" if ON_GPU else "PyTorch": functools.partial(torch_layer, cell, *shape)},
+        foreign={} if cell == "egru" else {"cuDNN" if ON_GPU else "PyTorch": torch_peer("recurrent", cell, *shape)},
         # Rounding flips the events of units near their threshold, and each flip is a whole output.
         tolerance=0.25 if cell == "egru" else None,
     )

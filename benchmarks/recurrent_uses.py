@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 import jaxgrad as jg
 from benchmarks import recurrent
-from benchmarks.harness import ON_GPU, Case, normal
+from benchmarks.harness import ON_GPU, Case, normal, torch_peer
 from benchmarks.recurrent import DTYPES, WORKLOADS
 
 DTYPE = DTYPES[0]
@@ -52,7 +53,7 @@ def cases() -> Iterator[Case]:
         )
         mapped = jax.vmap(plain, (0, None))
         yield Case(f"lstm under vmap {name}", DTYPE, arguments, mapped, None, {"batched": plain}, peer_dtypes=(DTYPE,))
-        torch = functools.partial(recurrent.torch_layer, "lstm", *shape, num_layers=2, bidirectional=True)
+        torch = torch_peer("recurrent", "lstm", *shape, num_layers=2, bidirectional=True)
         yield Case(
             f"two-layer two-way lstm {name}",
             DTYPE,
@@ -71,6 +72,14 @@ def cases() -> Iterator[Case]:
         yield beside_scan(f"lstm decoding {hidden}", (1, 1, hidden), backward=False, **decoding(hidden))
     if ON_GPU:
         yield beside_scan("lstm stepwise 4096", (64, 32, 4096))
+
+
+def inference_cases() -> Iterator[Case]:
+    """One sequence at a time, as models are deployed."""
+    for cell, hidden, steps in itertools.product(("lstm", "gru"), (64, 128, 256, 512), (8, 32, 256)):
+        case = recurrent.case(cell, f"inference {steps}x{hidden}", (steps, 1, hidden), "float32")
+        foreign = dict.fromkeys(case.foreign, torch_peer("inference", cell, steps, hidden))
+        yield dataclasses.replace(case, foreign=foreign, backward=False)
 
 
 def decoding(hidden: int, steps: int = 256) -> dict[str, Any]:

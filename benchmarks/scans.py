@@ -15,7 +15,7 @@ from jax.nn import sigmoid
 
 import jaxgrad as jg
 from benchmarks import recurrent
-from benchmarks.harness import Case, Timer, normal
+from benchmarks.harness import Case, normal, torch_peer
 
 State = tuple[jax.Array, ...]
 
@@ -150,17 +150,11 @@ def case(name: str, kind: str, shape: tuple[int, int, int], dtype: str) -> Case:
     )
 
 
-def flash_slstm(*arguments: Any) -> Timer:
-    from benchmarks import torch_peers
-
-    return torch_peers.flash_slstm(*arguments)
-
-
 def cases() -> Iterator[Case]:
     for name, (kind, shape, dtype) in WORKLOADS.items():
         each = case(f"scan {name}", kind, shape, dtype)
         if kind in FLASHRNN and importlib.util.find_spec("flashrnn"):
-            each.foreign["FlashRNN"] = functools.partial(flash_slstm, *FLASHRNN[kind], *shape)
+            each.foreign["FlashRNN"] = torch_peer("flash_slstm", *FLASHRNN[kind], *shape)
         yield each
 
 

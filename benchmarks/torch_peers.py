@@ -1,4 +1,4 @@
-"""The peers that need PyTorch: cuDNN, oneDNN, cuSPARSE and FlashRNN. Each builds a forward and backward step."""
+"""The peers that need PyTorch: cuDNN, oneDNN, cuSPARSE and FlashRNN. Each builds a step to time."""
 
 import gc
 from collections.abc import Callable
@@ -43,6 +43,12 @@ def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, **opti
     return Timer(_replayed(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)), _wait)
 
 
+def inference(cell: str, steps: int, hidden: int, dtype: str) -> Timer:
+    kind = {"device": DEVICE, "dtype": getattr(torch, dtype)}
+    layer, x = getattr(torch.nn, cell.upper())(hidden, hidden, **kind).eval(), torch.randn(steps, 1, hidden, **kind)
+    return Timer(_replayed(torch.inference_mode()(lambda: layer(x))), _wait)
+
+
 def flash_slstm(backend: str, heads: int, steps: int, batch: int, hidden: int, dtype: str) -> Timer:
     from flashrnn import flashrnn
 
@@ -56,6 +62,12 @@ def flash_slstm(backend: str, heads: int, steps: int, batch: int, hidden: int, d
         return torch.autograd.grad(states[0], inputs, d_y)
 
     return Timer(step, _wait)
+
+
+def dropout(shape: tuple[int, ...], rate: float, dtype: str) -> Timer:
+    x, d_y = (torch.randn(shape, device=DEVICE, dtype=getattr(torch, dtype)) for _ in range(2))
+    x.requires_grad_()
+    return Timer(lambda: torch.autograd.grad(torch.nn.functional.dropout(x, rate), x, d_y), _wait)
 
 
 def sparse_sum(indexes: Any, features: int, dtype: str) -> Timer:

@@ -214,7 +214,7 @@ def test_stacked_is_its_layers_with_dropout_between():
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("cell", "batch", "steps", "hidden"),
-    [("lstm", 1, 3, 330), ("gru", 2, 9, 420), ("egru", 1, 9, 420), ("tanh", 3, 9, 730)],
+    [("lstm", 1, 9, 330), ("lstm", 1, 30, 170), ("gru", 2, 9, 420), ("egru", 1, 9, 420), ("tanh", 3, 9, 730)],
 )
 def test_threads_share_a_large_layer(cell, batch, steps, hidden):
     op = functools.partial(RNN_OPS[cell], lengths=np.array([steps - 1, steps, 2][:batch]))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "common/cpu/pages.h"
@@ -69,8 +70,8 @@ void sweep_alone(const Arguments& a, const Band<T>& band) {
 
 template <Isa kIsa, class Cell, class T, bool kBackward>
 Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
-  constexpr int kColumns = kStrip<kIsa, T>, kLargestBand = 96, kRowsWorthPacking = 8;
-  constexpr int kLeastShareBytes = 1 << 19, kLargestTeamBatch = 4;
+  constexpr int kColumns = kStrip<kIsa, T>, kLargestBand = 96, kRowsWorthPacking = 8, kLoneStepsWorthPacking = 24;
+  constexpr int kBytesAMeeting = 1 << 16, kBytesWorthATeam = 1 << 23, kLargestTeamBatch = 4;
   constexpr int kCellInRows = 64, kProductsAWakening = 1 << 21;  // of the weights; of a thread
   using Sizes = CellSizes<Cell, kBackward>;
   using Steps = Phases<kIsa, Cell, T, kBackward>;
@@ -78,8 +79,10 @@ Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
   const int depth = Sizes::kSent * shape.hidden, columns = Sizes::kSums * shape.hidden;
   const int strips = ceil_div(columns, kColumns), padded = strips * kColumns;
 
+  // A step's product shrinks with the team, and its meeting grows, so the best size goes with the root of the weights'.
+  const double bytes = double(depth) * columns * sizeof(T);
   const int64_t sequences = shape.layers() * shape.batch,
-                shares = int64_t(depth) * columns * sizeof(T) / kLeastShareBytes;
+                shares = bytes * shape.steps < kBytesWorthATeam ? 1 : std::sqrt(bytes / kBytesAMeeting);
   const int64_t largest_team = lesser(shares, workers.count() / shape.layers());
   const int team = shape.batch <= kLargestTeamBatch && shape.batch <= largest_team ? largest_team : 1;
   const double products = double(sequences) * shape.steps * (depth + kCellInRows) * columns;
@@ -88,7 +91,8 @@ Failure sweep(const Arguments<T, kBackward>& a, const Workers& workers) {
   const int64_t bands = team > 1 ? 1 : lesser(shape.batch, ceil_div(rounds * threads, shape.layers()));
   const int64_t largest = ceil_div(shape.batch, bands);
 
-  const bool packs = (largest > 1 || !Cell::kSparse) && shape.batch * shape.steps >= kRowsWorthPacking;
+  const bool packs = largest > 1 ? shape.batch * shape.steps >= kRowsWorthPacking
+                                 : !Cell::kSparse && shape.steps >= kLoneStepsWorthPacking;
   const auto packed = allocate<T>(packs ? shape.layers() * padded * depth : 0);
   if (!packed) return failure_unless(false);
   if (packs) prefer_huge_pages(packed.get(), shape.layers() * padded * depth * sizeof(T));

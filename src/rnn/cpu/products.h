@@ -12,18 +12,24 @@ struct Products {
   using V = typename S::V;
   static constexpr int kColumns = kStrip<kIsa, T>, kVectors = kColumns / S::kCount;
   static constexpr int kTileRows = 6;
-  static constexpr int kDepthBlock = 128;  // of a strip, which then stays in L1 for all tiles
+  static constexpr int kDepthBlock = 128;           // of a strip, which then stays in L1 for all tiles
+  static constexpr int kLoneStrips = 8 / kVectors;  // one sequence needs eight sums to hide the latency of each
 
   // Passes take the strips in alternate orders, so each starts on those that the last one left in the cache.
   static JAXGRAD_INLINE void dense(const Band<T>& b, int64_t pass, Share share) {
     const int tiles = ceil_div(b.count, kTileRows), strips = b.padded_columns / kColumns;
     const int begin = share.begin(strips), end = share.end(strips);
-    for (int strip = begin; strip < end; ++strip) {
-      const int column = (pass % 2 ? begin + end - 1 - strip : strip) * kColumns;
+    const auto column = [&](int strip, int count) {
+      return (pass % 2 ? begin + end - count - strip : strip) * kColumns;
+    };
+    int strip = begin;
+    for (; b.count == 1 && strip + kLoneStrips <= end; strip += kLoneStrips)
+      tile<1, kLoneStrips>(b, 1, 0, column(strip, kLoneStrips), 0, b.depth);
+    for (; strip < end; ++strip) {
       for (int k = 0; k < b.depth; k += kDepthBlock) {
         for (int i = 0; i < tiles; ++i) {
-          const int row = b.count * i / tiles;
-          tile<kTileRows>(b, b.count * (i + 1) / tiles - row, row, column, k);
+          const int row = b.count * i / tiles, rows = b.count * (i + 1) / tiles - row;
+          tile<kTileRows, 1>(b, rows, row, column(strip, 1), k, lesser(k + kDepthBlock, b.depth));
         }
       }
     }
@@ -73,27 +79,28 @@ struct Products {
     for (; first < count; ++first) f.template operator()<1>(first);
   }
 
-  template <int kRows>
-  static JAXGRAD_INLINE void tile(const Band<T>& b, int rows, int row, int column, int first) {
+  template <int kRows, int kStrips>
+  static JAXGRAD_INLINE void tile(const Band<T>& b, int rows, int row, int column, int first, int end) {
     if constexpr (kRows > 1) {
-      if (rows < kRows) return tile<kRows - 1>(b, rows, row, column, first);
+      if (rows < kRows) return tile<kRows - 1, kStrips>(b, rows, row, column, first, end);
     }
-    const T* strip = b.packed + int64_t(column) * b.depth;
+    constexpr int kWide = kStrips * kVectors;
     const T* sent = b.sent + int64_t(row) * b.depth;
-    const auto sums = [&](int i) {
-      return b.sums + (row + i / kVectors) * b.padded_columns + column + i % kVectors * S::kCount;
+    const auto weights = [&](int v, int k) {
+      return b.packed + int64_t(column + v / kVectors * kColumns) * b.depth + k * kColumns + v % kVectors * S::kCount;
     };
-    V sum[kRows * kVectors];
+    const auto sums = [&](int i) {
+      return b.sums + (row + i / kWide) * b.padded_columns + column + i % kWide * S::kCount;
+    };
+    V sum[kRows * kWide];
 #pragma GCC unroll 24
-    for (int i = 0; i < kRows * kVectors; ++i) sum[i] = first ? S::load(sums(i)) : V{};
-    for (int k = first, end = lesser(first + kDepthBlock, b.depth); k < end; ++k) {
+    for (int i = 0; i < kRows * kWide; ++i) sum[i] = first ? S::load(sums(i)) : V{};
+    for (int k = first; k < end; ++k) {
 #pragma GCC unroll 24
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        sum[i] += sent[i / kVectors * b.depth + k] * S::load(strip + k * kColumns + i % kVectors * S::kCount);
-      }
+      for (int i = 0; i < kRows * kWide; ++i) sum[i] += sent[i / kWide * b.depth + k] * S::load(weights(i % kWide, k));
     }
 #pragma GCC unroll 24
-    for (int i = 0; i < kRows * kVectors; ++i) S::store(sums(i), sum[i]);
+    for (int i = 0; i < kRows * kWide; ++i) S::store(sums(i), sum[i]);
   }
 };
 
