@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxgrad as jg
-from benchmarks.harness import ON_GPU, Case, random_arrays
+from benchmarks.harness import ON_GPU, Case, random_arrays, torch_peer
 from benchmarks.recurrent import DTYPES
 
 # (batch, steps, channels, heads, taps)
@@ -69,6 +70,30 @@ def cases() -> Iterator[Case]:
             yield case(kind, "depthwise k4", DEPTHWISE, "bfloat16")
 
 
+def short_cases() -> Iterator[Case]:
+    """As language models use them. The peer is the reference; the published kernels are timed apart."""
+    batch, steps, channels, _, taps = DEPTHWISE if ON_GPU else (4, 512, 512, 512, 4)
+    rows, rank = (batch, steps), 16
+    mamba = {"weights": (channels, taps), "bias": (channels,)}
+    forms: dict[str, tuple[Any, dict[str, tuple[int, ...]], dict[str, Any]]] = {
+        "silu": (jg.lightweight_conv, mamba, {"activation": "silu"}),
+        "packed": (jg.lightweight_conv, mamba, {"activation": "silu", "resets": np.arange(steps) % 500 == 0}),
+        "heads-of-1": (jg.dynamic_conv, {"weights": (*rows, channels, taps)}, {}),
+        "heads-of-16": (jg.dynamic_conv, {"weights": (*rows, channels // 16, taps)}, {}),
+        "basis": (jg.dynamic_conv, {"weights": (*rows, rank), "basis": (rank, channels, taps)}, {}),
+    }
+
+    def run(op: Any, names: list[str], x: jax.Array, *arrays: jax.Array, **options: Any) -> jax.Array:
+        return op(x, **dict(zip(names, arrays, strict=True)), softmax=False, **options)
+
+    for name, (op, shapes, options) in forms.items():
+        ours, dtype = functools.partial(run, op, list(shapes), **options), DTYPES[0]
+        reference = functools.partial(ours, implementation="reference")
+        arguments = random_arrays((*rows, channels), *shapes.values())
+        floor = (5 * math.prod(rows) * channels + 3 * sum(map(math.prod, shapes.values()))) * jnp.dtype(dtype).itemsize
+        yield Case(f"short {name}", dtype, arguments, ours, reference, {"XLA": reference}, floor_bytes=floor)
+
+
 def awkward_cases() -> Iterator[Case]:
     """At the few taps where XLA is at its best."""
     for kind, dtype, (name, shape), taps in itertools.product(
@@ -96,6 +121,7 @@ def dropout_cases() -> Iterator[Case]:
             ours,
             reference,
             {"XLA": xla},
+            foreign={"PyTorch": torch_peer("dropout", shape, rate)},
             constants=(jax.random.key(0),),
             floor_bytes=floor,
         )

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "common/cpu/isa.h"
+#include "conv/arguments.h"
 #include "conv/plan.h"
 #include "handlers.h"
 #include "rnn/planner.h"
@@ -101,6 +102,7 @@ void define_conv_plans(nb::module_& m) {
       .value("tiled", Schedule::kTiled);
   m.def("conv_schedule", choose_schedule);
   m.def("conv_gradient_parts", gradient_parts);
+  m.attr("conv_sizes") = nb::make_tuple(kChunk, kRun, kMostHeldTaps, kLongFilterWarps);
 }
 
 }  // namespace

@@ -39,6 +39,13 @@ def shaped(op, *shapes, dtype="float32"):
     return lambda: (op, [normal(np.random.default_rng(0), *shape, dtype=dtype) for shape in shapes])
 
 
+def packed(op):
+    def f(x, weights, bias):
+        return op(x, weights, bias=bias, activation="silu", residual=True, padding=1, resets=x[..., 0] > 1)
+
+    return f
+
+
 def on_graph(op, /, *shapes, nodes=500, **options):
     def make():
         ends = (np.random.default_rng(0).random((2, 20_000)) ** 3 * nodes).astype(int)
@@ -82,6 +89,10 @@ PROGRAMS = {
     "direct lightweight conv": shaped(jg.lightweight_conv, (2, 70, 600), (2, 9)),
     "long conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (2, 300, 6), (2, 300, 2, 261)),
     "long lightweight conv": shaped(jg.lightweight_conv, (2, 300, 8), (2, 261), dtype="bfloat16"),
+    "packed sliding conv": shaped(packed(jg.dynamic_conv), (3, 300, 264), (3, 300, 11, 3), (264,), dtype="bfloat16"),
+    "packed lightweight conv": shaped(packed(jg.lightweight_conv), (3, 300, 136), (17, 4), (136,), dtype="bfloat16"),
+    "packed narrow conv": shaped(packed(jg.dynamic_conv), (3, 300, 18), (3, 300, 18, 4), (18,)),
+    "packed direct conv": shaped(packed(jg.dynamic_conv), (3, 70, 18), (3, 70, 2, 9), (18,)),
     "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
     "narrow conv of three channels": shaped(jg.dynamic_conv, (3, 300, 21), (3, 300, 7, 2), dtype="bfloat16"),
     "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),

@@ -108,6 +108,21 @@ def convolution(dynamic):
     return Op(f, make, split=1)
 
 
+def packed_convolution(basis):
+    def make(rng):
+        shared = {"bias": normal(rng, 8)} | (
+            {"basis": normal(rng, 2, 4, 3)} if basis else {"weights": normal(rng, 4, 3)}
+        )
+        data = {"x": normal(rng, STEPS, 8)} | ({"weights": normal(rng, STEPS, 2)} if basis else {})
+        return shared, data, extras(data=rng.random(STEPS) < 0.3)
+
+    def f(shared, data, extra, implementation):
+        op, options = jg.dynamic_conv if basis else jg.lightweight_conv, {"activation": "silu", "residual": True}
+        return op(**data, **shared, resets=extra["data"], **options, implementation=implementation)
+
+    return Op(f, make, split=None if basis else 1)
+
+
 OPS = {
     "lstm": recurrent("lstm"),
     "gru": recurrent("gru", reverse=True),
@@ -131,6 +146,8 @@ OPS = {
     ),
     "dynamic_conv": convolution(dynamic=True),
     "lightweight_conv": convolution(dynamic=False),
+    "lightweight_conv packed": packed_convolution(basis=False),
+    "dynamic_conv from a basis": packed_convolution(basis=True),
     "dropout": Op(
         lambda _, x, extra, implementation: jg.dropout(x, 0.3, extra["shared"], implementation=implementation),
         lambda rng: ((), normal(rng, STEPS, 8), extras(random_key(rng))),

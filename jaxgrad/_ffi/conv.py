@@ -1,145 +1,102 @@
-"""The convolutions as kernels. `src/conv/arguments.h` has the layouts."""
+"""The convolutions as kernels, under JAX's transformations."""
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxgrad._arrays import Arrays, wide
+from jaxgrad._arrays import Arrays, roomy, spread
+from jaxgrad._ffi.conv_call import Call
 from jaxgrad._ffi.devices import Built
-from jaxgrad._ffi.dropout import NOISE, local_noise, noise_operands
-from jaxgrad._ffi.library import invoke_on, native
+from jaxgrad._ffi.dropout import NOISE, noise_operands
 from jaxgrad._transforms.batching import Kernel
 from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
-from jaxgrad.reference.conv import Geometry, convolve
-from jaxgrad.reference.dropout import Noise, strides_of
+from jaxgrad.reference import conv as reference
+from jaxgrad.reference.conv import Constants, Inputs, Options
+from jaxgrad.reference.dropout import strides_of
 
-# As in `src/conv`; the handler checks the buffers that follow from them.
-_CHUNK, _MOST_HELD_TAPS, _LONG_FILTER_WARPS = 128, 256, 1024
 _ROWS = (None, "heads")
-
-
-class Constants(NamedTuple):
-    bounds: jax.Array | None
-    noise: Noise | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Built, Operation):
-    """Its inputs are `(x, weights)`."""
-
-    geometry: Geometry
+    options: Options
 
     @property
     def name(self) -> str:
-        return "dynamic_conv" if len(self.geometry.mask_shape) > 2 else "lightweight_conv"
+        return "dynamic_conv" if len(self.options.mask_shape) > 2 else "lightweight_conv"
 
-    @property
-    def _dynamic(self) -> bool:
-        """Renormalising gives a lightweight filter too a form for each step."""
-        return len(self.geometry.mask_shape) > 2 or self.geometry.renormalize
+    def reference(self, inputs: Inputs, constants: Constants) -> jax.Array:
+        return reference.convolve(inputs, constants, self.options)
 
-    def reference(self, inputs: Any, constants: Constants) -> jax.Array:
-        return convolve(inputs[0], inputs[1], constants.bounds, constants.noise, self.geometry)
-
-    def forward(self, platform: Platform, inputs: Any, constants: Constants, *, save: bool) -> tuple[jax.Array, None]:
-        y = self._call(platform, inputs, constants, None)["y"]
-        return y.reshape(*y.shape[:-2], inputs[0].shape[-1]), None
+    def forward(
+        self, platform: Platform, inputs: Inputs, constants: Constants, *, save: bool
+    ) -> tuple[jax.Array, None]:
+        y = self._call(platform, self._prepare(platform, constants, inputs), constants, None)["y"]
+        return y.reshape(*y.shape[:-2], inputs.x.shape[-1]).astype(inputs.x.dtype), None
 
     def backward(
-        self, platform: Platform, inputs: Any, constants: Constants, residuals: None, cotangents: jax.Array
-    ) -> Any:
-        x, weights = inputs
-        results = self._call(platform, inputs, constants, cotangents)
-        d_weights = results["d_weights"]
-        if weights.ndim == 2:
-            d_weights = d_weights.sum(range(d_weights.ndim - 2), dtype=wide(x.dtype)).astype(x.dtype)
-        return results["d_x"].reshape(x.shape), d_weights
+        self, platform: Platform, inputs: Inputs, constants: Constants, residuals: None, cotangents: jax.Array
+    ) -> Inputs:
+        prepared, pullback = jax.vjp(functools.partial(self._prepare, platform, constants), inputs)
+        results = self._call(platform, prepared, constants, cotangents.astype(prepared.x.dtype))
 
-    def _mask_strides(self, rank: int) -> tuple[int, ...]:
-        """Along the axes of dynamic weights of this rank."""
-        shape = self.geometry.mask_shape
-        return strides_of((1,) * (rank - len(shape)) + shape)
+        def gradient(name: str, like: jax.Array) -> jax.Array:
+            """What is shared gets one for each sequence."""
+            batch_axes = range(inputs.x.ndim - 2 if name in self._shared else 0)
+            return results[f"d_{name}"].sum(batch_axes).reshape(like.shape).astype(like.dtype)
 
-    def _call(self, platform: Platform, inputs: Any, constants: Constants, d_y: jax.Array | None) -> Arrays:
-        x, weights = inputs
-        batch, (heads, taps) = x.shape[:-2], weights.shape[-2:]
-        *batch_strides, step_stride, _, _ = self._mask_strides(x.ndim + 1)
+        given = {name: x for name, x in prepared._asdict().items() if x is not None}
+        return pullback(prepared._replace(**{name: gradient(name, x) for name, x in given.items()}))[0]
 
-        def by_head(rows: jax.Array) -> jax.Array:
-            return rows.reshape(*rows.shape[:-1], heads, x.shape[-1] // heads)
+    @property
+    def _is_dynamic(self) -> bool:
+        """Renormalising gives a lightweight filter too a form for each step."""
+        return len(self.options.mask_shape) > 2 or self.options.renormalize
 
+    @property
+    def _shared(self) -> frozenset[str]:
+        return NOISE | {"bias", "basis"} | (set() if self._is_dynamic else {"weights"})
+
+    def _prepare(self, platform: Platform, constants: Constants, inputs: Inputs) -> Inputs:
+        """XLA does what the platform's kernels cannot."""
+        (*batch, count, _), options = inputs.x.shape, self.options
+        if platform == "cuda" and inputs.basis is not None:
+            x, weights, bias, basis = jax.tree.map(lambda a: a.astype(roomy(a.dtype)), inputs)
+            inputs = Inputs(x, reference.from_basis(weights, basis, constants.bounds), bias, None)
+        if inputs.basis is not None or not options.renormalize:
+            return inputs
+        shape = (*batch, options.steps, *options.mask_shape[-2:])
+        weights = spread(inputs.weights, shape)
+        if platform == "cuda" and constants.resets is not None:
+            weights = jnp.where(
+                reference.uncut_taps(constants.resets, count, shape[-1], options.padding), weights, -jnp.inf
+            )
+        return inputs._replace(weights=weights)
+
+    def _call(self, platform: Platform, inputs: Inputs, constants: Constants, d_y: jax.Array | None) -> Arrays:
+        (*batch, _, channels), shape = inputs.x.shape, self.options.mask_shape
+        *batch_strides, step_stride, _, _ = strides_of((1,) * (len(batch) + 3 - len(shape)) + shape)
+
+        def by_head(rows: jax.Array | None) -> jax.Array | None:
+            return None if rows is None else rows.reshape(*rows.shape[:-1], shape[-2], channels // shape[-2])
+
+        of_weights = _ROWS[not self._is_dynamic :]
+        by_heads = dict.fromkeys(("x", "y", "d_x", "d_y"), _ROWS) | dict.fromkeys(("weights", "d_weights"), of_weights)
         kernel = Kernel(
-            functools.partial(self._run, platform, step_stride),
-            shared=NOISE if self._dynamic else NOISE | {"weights"},
-            divisible=dict.fromkeys(("x", "y", "d_x", "d_y", "d_weights"), _ROWS)
-            | {"weights": _ROWS[not self._dynamic :]},
+            Call(platform, self.options, self._is_dynamic, step_stride),
+            shared=self._shared,
+            # With a basis, the weights' gradient is a sum over the heads.
+            divisible=by_heads | dict.fromkeys(("bias", "d_bias"), ("heads",)) if inputs.basis is None else {},
             wants_origins=True,
             batch_rank=len(batch),
         )
         return kernel(
-            x=by_head(x),
-            weights=jnp.broadcast_to(weights, (*batch, self.geometry.steps, heads, taps)) if self._dynamic else weights,
+            **inputs._replace(x=by_head(inputs.x), bias=by_head(inputs.bias))._asdict(),  # type: ignore[arg-type]
             bounds=constants.bounds,
-            d_y=None if d_y is None else by_head(d_y),
+            resets=None if constants.resets is None else constants.resets.astype(jnp.uint8),
+            d_y=by_head(d_y),
             **noise_operands(constants.noise, batch, batch_strides),
         )
-
-    def _run(self, platform: Platform, mask_stride: int, arrays: Arrays) -> Arrays:
-        x, weights, backward = arrays["x"], arrays["weights"], "d_y" in arrays
-        *items, inputs, heads, depth = x.shape
-        steps, taps, channels = self.geometry.steps, weights.shape[-1], heads * depth
-        chunks = -(-max(inputs, steps) // _CHUNK)
-
-        def own(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, x.dtype)
-
-        def widened(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, wide(x.dtype))
-
-        operands = {"x": x.reshape(*items, inputs, channels), "weights": weights, "bounds": arrays.get("bounds")}
-        operands |= local_noise(arrays, heads=taps)
-        if backward:
-            operands["d_y"] = arrays["d_y"].reshape(*items, steps, channels)
-        d_filters = widened(*weights.shape) if self._dynamic else widened(*items, chunks, taps, channels)
-        scratch = {
-            "filters": widened(*weights.shape) if self._dynamic else widened(items[0], taps, channels),
-            "d_filters": d_filters if backward else None,
-            "rows": widened(_LONG_FILTER_WARPS, 2, taps) if taps > _MOST_HELD_TAPS else None,
-        }
-        sizes = {
-            "steps": steps,
-            "heads": heads,
-            "taps": taps,
-            "padding": self.geometry.padding,
-            "mask_stride": mask_stride,
-        }
-
-        schedule = native.ConvSchedule.direct
-        if platform == "cuda":
-            schedule = native.conv_schedule(self._dynamic, x.dtype.itemsize, heads, depth, taps)
-        fused, parts = schedule.name != "direct", chunks * native.conv_gradient_parts(schedule, depth)
-        results = {"y": own(*items, steps, channels)}
-        if backward:
-            d_weights = own(*weights.shape) if self._dynamic else widened(*items, parts, heads, taps)
-            results = {"d_x": own(*items, inputs, channels), "d_weights": d_weights}
-        outputs = invoke_on(
-            platform,
-            "conv",
-            operands,
-            results if fused else {**results, **scratch},
-            dynamic=self._dynamic,
-            softmax=self.geometry.softmax,
-            renormalize=self.geometry.renormalize,
-            backward=backward,
-            fused=fused,
-            **{name: np.int64(size) for name, size in sizes.items()},
-        )
-        if not backward:
-            return {"y": outputs["y"].reshape(*items, steps, heads, depth)}
-        gradient = outputs["d_weights"] if self._dynamic else outputs["d_weights"].sum(-3, keepdims=True)
-        return {"d_x": outputs["d_x"].reshape(x.shape), "d_weights": gradient}

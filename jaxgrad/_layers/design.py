@@ -50,7 +50,7 @@ class Design(abc.ABC):
                 self.check.flag(name, value)
             elif name.endswith("dtype") and value is not None and jnp.dtype(value) not in FLOATS:
                 raise self.check.error(name, "float32, bfloat16, float16 or float64", jnp.dtype(value), TypeError)
-            is_size = name.endswith(("features", "size", "heads", "layers")) and value is not None
+            is_size = name.endswith(("features", "size", "heads", "layers", "rank")) and value is not None
             sizes = value if isinstance(value, tuple) and "tuple" in str(field.type) else (value,)
             if is_size and not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
                 raise self.check.error(name, "a positive integer", repr(value))

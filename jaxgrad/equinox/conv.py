@@ -31,11 +31,12 @@ class Convolution(Layer):
         query: jax.Array | None = None,
         *,
         lengths: Any = None,
+        resets: Any = None,
         key: jax.Array | None = None,
         inference: bool | None = None,
     ) -> jax.Array:
         """`[..., time, features]` to the same."""
-        return self.design(self.params, x, query, lengths, self._key(inference, key))
+        return self.design(self.params, x, query, lengths, resets, self._key(inference, key))
 
     def init_state(self, batch_shape: Sequence[int] | None = None, dtype: Any = None, *, like: Any = None) -> ConvState:
         """The state of new sequences, for `decode`. `like` is as for the recurrent layers."""
@@ -48,10 +49,11 @@ class Convolution(Layer):
         query: jax.Array | None = None,
         *,
         lengths: Any = None,
+        resets: Any = None,
         key: jax.Array | None = None,
     ) -> tuple[jax.Array, ConvState]:
         """Continues the sequences with a chunk of any length."""
-        return self.design.decode(self.params, x, query, lengths, self._key(None, key), state)
+        return self.design.decode(self.params, x, query, lengths, resets, self._key(None, key), state)
 
 
 class DynamicConv(Convolution):

@@ -13,13 +13,19 @@ from jaxgrad.types import ConvState
 class Convolution(Layer):
     @linen.compact
     def __call__(
-        self, x: jax.Array, query: jax.Array | None = None, *, lengths: Any = None, deterministic: bool | None = None
+        self,
+        x: jax.Array,
+        query: jax.Array | None = None,
+        *,
+        lengths: Any = None,
+        resets: Any = None,
+        deterministic: bool | None = None,
     ) -> jax.Array:
         """`[..., time, features]` to the same. With `decode`, x continues the sequences in the "cache" collection."""
         predicts = query is not None and self._design_type is designs.DynamicConv
         sizes = {"query_features": self._width("query", query)} if predicts else {}
         design = self._design(features=self._width("x", x), **sizes)
-        arguments = self._params(design), x, query, lengths, self._key(design, deterministic)
+        arguments = self._params(design), x, query, lengths, resets, self._key(design, deterministic)
         if not self.decode:
             return design(*arguments)
         cache = [

@@ -54,6 +54,7 @@ class Convolution(Layer):
         query: jax.Array | None = None,
         *,
         lengths: Any = None,
+        resets: Any = None,
         decode: bool | None = None,
         deterministic: bool | None = None,
         rngs: Randomness = None,
@@ -61,11 +62,11 @@ class Convolution(Layer):
         """`[..., time, features]` to the same. With `decode`, x continues the earlier calls' sequences."""
         key = self._key(deterministic, rngs)
         if not (self.decode if decode is None else decode):
-            return self.design(self._params(), x, query, lengths, key)
+            return self.design(self._params(), x, query, lengths, resets, key)
         if self.history is None:
             raise self.design.check.error("decoding", "a call to init_cache first", None)
         state = ConvState(self.history[...], self.history_lengths[...])
-        y, state = self.design.decode(self._params(), x, query, lengths, key, state)
+        y, state = self.design.decode(self._params(), x, query, lengths, resets, key, state)
         if state.history.shape != self.history.shape:
             raise self.design.check.error("x", f"the batch of init_cache, {self.history.shape[:-2]}", y.shape[:-2])
         self.history.set_value(state.history)

@@ -1,60 +1,92 @@
 """Dynamic and lightweight convolution, as a sum of shifted slices."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._arrays import wide
+from jaxgrad._arrays import live_steps, wide
 from jaxgrad.reference.dropout import Noise, dropout
 
 
 @dataclasses.dataclass(frozen=True)
-class Geometry:
+class Options:
     steps: int  # of the output; the input has more if it starts with a history
     padding: int
     softmax: bool
     renormalize: bool
-    mask_shape: tuple[int, ...]  # that of the weights as the caller gave them
+    activation: str | None
+    residual: bool
+    mask_shape: tuple[int, ...]  # that of the filters, before they are broadcast
 
 
-def convolve(
-    x: jax.Array, weights: jax.Array, bounds: jax.Array | None, noise: Noise | None, geometry: Geometry
-) -> jax.Array:
-    """`y[t, c] = Σ_k filter[t, head of c, k] · x[t + k − padding, c]`.
+class Inputs(NamedTuple):
+    x: jax.Array  # [..., inputs, channels]
+    weights: jax.Array  # [..., steps, heads, taps] or [heads, taps]; with a basis [..., steps, rank]
+    bias: jax.Array | None  # [channels]
+    basis: jax.Array | None  # [rank, heads, taps]
 
-    Args:
-        x: `[..., inputs, channels]`.
-        weights: `[..., steps, heads, taps]` or `[heads, taps]`.
-        bounds: `[..., 3]`: the first real input, the end of the real inputs, and the end of the real outputs.
-        noise: of the dropout on the filters.
-        geometry: the static options.
-    """
-    *batch, inputs, channels = x.shape
-    (heads, taps), steps, padding = weights.shape[-2:], geometry.steps, geometry.padding
-    limits = jnp.array([0, inputs, steps]) if bounds is None else bounds
+
+class Constants(NamedTuple):
+    bounds: jax.Array | None  # [..., 3]: the first real input, the end of those, and the end of the real outputs
+    resets: jax.Array | None  # [..., steps]
+    noise: Noise | None  # of the dropout on the filters
+
+
+def convolve(inputs: Inputs, constants: Constants, options: Options) -> jax.Array:
+    """`y[t, c] = activation(bias[c] + Σ_k filter[t, head of c, k] · x[t + k − padding, c]) + residual · x[t, c]`."""
+    x, weights, bias, basis = jax.tree.map(lambda a: a.astype(wide(a.dtype)), inputs)
+    filters = weights if basis is None else from_basis(weights, basis, constants.bounds)
+    (*batch, count, channels), (heads, taps) = x.shape, filters.shape[-2:]
+    steps, padding = options.steps, options.padding
+
+    limits = jnp.array([0, count, steps]) if constants.bounds is None else constants.bounds
     first, end, length = jnp.unstack(limits[..., None, None, None], axis=-4)
-
-    def along_time(positions: jax.Array) -> jax.Array:
-        return positions.reshape((1,) * (first.ndim - 3) + positions.shape)
-
-    def is_real(rows: jax.Array) -> jax.Array:
-        return (along_time(rows) >= first) & (along_time(rows) < end)
-
     time = jnp.arange(steps)[:, None, None]
-    live = along_time(time) < length
-    filters = weights.astype(wide(x.dtype))
-    if weights.ndim > 2:
-        filters = jnp.where(live, filters, 0)
-    if geometry.softmax:
-        if geometry.renormalize:
-            filters = jnp.where(is_real(time + jnp.arange(taps)[None, None] - padding) | ~live, filters, -jnp.inf)
-        filters = jax.nn.softmax(filters, axis=-1)
-    filters = dropout(filters, noise, geometry.mask_shape)
+    live = time < length
+    uncut: Any = True if constants.resets is None else uncut_taps(constants.resets, count, taps, padding)
 
-    rows = x.astype(filters.dtype).reshape(*batch, inputs, heads, channels // heads)
-    rows = jnp.where(is_real(jnp.arange(inputs)[:, None, None]), rows, 0)
-    rows = jnp.pad(rows, [(0, 0)] * len(batch) + [(padding, steps + taps - 1 - padding - inputs), (0, 0), (0, 0)])
-    filters = filters.reshape((1,) * (rows.ndim - filters.ndim) + filters.shape)
-    y = sum(filters[..., k, None] * rows[..., k : k + steps, :, :] for k in range(taps))
-    return jnp.where(live, y, 0).reshape(*batch, steps, channels).astype(x.dtype)
+    if filters.ndim > 2:
+        filters = jnp.where(live, filters, 0)
+    if options.renormalize:
+        source = time + jnp.arange(taps) - padding
+        filters = jnp.where(((source >= first) & (source < end) & uncut) | ~live, filters, -jnp.inf)
+    if options.softmax:
+        filters = jax.nn.softmax(filters, axis=-1)
+    filters = dropout(filters, constants.noise, options.mask_shape)
+
+    index = jnp.arange(count)[:, None, None]
+    rows = jnp.where((index >= first) & (index < end), x.reshape(*batch, count, heads, channels // heads), 0)
+    rows = jnp.pad(rows, [(0, 0)] * len(batch) + [(padding, steps + taps - 1 - padding - count), (0, 0), (0, 0)])
+
+    def seen(tap: int) -> jax.Array:
+        shifted = rows[..., tap : tap + steps, :, :]
+        return shifted if constants.resets is None else jnp.where(uncut[..., tap, None], shifted, 0)
+
+    sums: Any = sum(filters[..., k, None] * seen(k) for k in range(taps))
+    return finish(sums.reshape(*batch, steps, channels), x, bias, constants.bounds, options).astype(inputs.x.dtype)
+
+
+def from_basis(weights: jax.Array, basis: jax.Array, bounds: jax.Array | None) -> jax.Array:
+    return jnp.tensordot(_without_dead(weights, bounds), basis, 1)
+
+
+def uncut_taps(resets: jax.Array, inputs: int, taps: int, padding: int) -> jax.Array:
+    """`[..., steps, 1, taps]`: whether each tap lands on the packed sequence of its own step."""
+    steps, own = resets.shape[-1], padding + inputs - resets.shape[-1]
+    before_row = jnp.pad(resets, [(0, 0)] * (resets.ndim - 1) + [(own, taps - 1 - own)])
+    cuts = jnp.stack([before_row[..., k : k + steps] for k in range(taps)], axis=-1).cumsum(-1)
+    return (cuts == cuts[..., own, None])[..., None, :]
+
+
+def finish(sums: jax.Array, x: jax.Array, bias: jax.Array | None, bounds: jax.Array | None, options: Options) -> Any:
+    """What follows the sum over the taps."""
+    y = _without_dead(sums if bias is None else sums + bias, bounds)
+    if options.activation == "silu":
+        y = jax.nn.silu(y)
+    return y + _without_dead(x[..., x.shape[-2] - options.steps :, :], bounds) if options.residual else y
+
+
+def _without_dead(rows: jax.Array, bounds: jax.Array | None) -> jax.Array:
+    return rows if bounds is None else jnp.where(live_steps(bounds[..., 2], rows.shape[-2])[..., None], rows, 0)

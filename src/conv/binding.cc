@@ -2,7 +2,7 @@
 #include "common/binding.h"
 
 #include "common/cpu/parallel.h"
-#include "conv/filter_rows.h"
+#include "conv/cpu/workspace.h"
 #include "conv/launch.h"
 #include "handlers.h"
 
@@ -11,8 +11,8 @@ namespace {
 
 struct Options {
   int64_t steps, heads, taps, padding, mask_stride;
-  bool dynamic, softmax, renormalize, backward;
-  bool fused;  // any schedule but the direct one, which alone needs scratch
+  bool dynamic, softmax, renormalize, silu, residual, backward;
+  bool extras;  // not left to the buffers, since an empty one may have a null address
 };
 
 }  // namespace
@@ -22,18 +22,20 @@ struct Options {
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxgrad::conv::Options, JAXGRAD_FIELD(steps), JAXGRAD_FIELD(heads),
                                       JAXGRAD_FIELD(taps), JAXGRAD_FIELD(padding), JAXGRAD_FIELD(mask_stride),
                                       JAXGRAD_FIELD(dynamic), JAXGRAD_FIELD(softmax), JAXGRAD_FIELD(renormalize),
-                                      JAXGRAD_FIELD(backward), JAXGRAD_FIELD(fused));
+                                      JAXGRAD_FIELD(silu), JAXGRAD_FIELD(residual), JAXGRAD_FIELD(backward),
+                                      JAXGRAD_FIELD(extras));
 
 namespace jaxgrad::conv {
 namespace {
 
 template <class T>
-Schedule schedule_of(const Arguments<T>& a, const Options& o) {
-  return o.fused ? choose_schedule(a.dynamic, sizeof(T), a.heads, a.depth, a.taps) : Schedule::kDirect;
+Extents weights_shape(const Arguments<T>& a) {
+  if (a.rank) return {a.groups, a.batch, a.steps, a.rank};
+  return a.dynamic ? Extents{a.groups, a.batch, a.steps, a.heads, a.taps} : Extents{a.groups, a.heads, a.taps};
 }
 
 template <class T>
-Arguments<T> read_arguments(Buffers& b, const Options& o) {
+Arguments<T> read_operands(Buffers& b, const Options& o) {
   const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), inputs = b.extent(0, 2), channels = b.extent(0, 3);
   b.expect(o.heads > 0 && channels % o.heads == 0 && channels <= INT32_MAX, "the heads must divide the channels");
   b.expect(o.padding >= 0 && o.padding < o.taps && o.heads * o.taps <= INT32_MAX,
@@ -43,57 +45,53 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
 
   Arguments<T> a{groups,      batch,          inputs,    o.steps,   int(o.heads),  int(channels / o.heads),
                  int(o.taps), int(o.padding), o.dynamic, o.softmax, o.renormalize, o.mask_stride};
-  const Extents x{groups, batch, inputs, channels}, y{groups, batch, o.steps, channels};
-  const Extents per_step{groups, batch, o.steps, o.heads, o.taps};
-  a.x = b.operand<T>("x", x);
-  a.weights = b.operand<T>("weights", o.dynamic ? per_step : Extents{groups, o.heads, o.taps});
+  a.rank = b.extent(1, 1), a.silu = o.silu, a.residual = o.residual;
+  a.x = b.operand<T>("x", {groups, batch, inputs, channels});
+  a.basis = b.operand<T>("basis", {groups, a.rank, o.heads, o.taps}, kOptional);
+  a.weights = b.operand<T>("weights", weights_shape(a));
+  a.bias = b.operand<T>("bias", {groups, channels}, kOptional);
   a.bounds = b.operand<int32_t>("bounds", {groups, batch, 3}, kOptional);
+  a.resets = b.operand<uint8_t>("resets", {groups, batch, o.steps}, kOptional);
   a.dropout = read_dropout<Wide<T>>(b, groups, batch, kOptional);
-  if (o.backward) {
-    a.d_y = b.operand<T>("d_y", y);
-    a.d_x = b.result<T>("d_x", x);
-    if (o.dynamic) a.d_weights = b.result<T>("d_weights", per_step);
-    const int64_t parts = a.chunks() * gradient_parts(schedule_of(a, o), a.depth);
-    if (!o.dynamic) a.d_chunks = b.result<Wide<T>>("d_weights", {groups, batch, parts, o.heads, o.taps});
-  } else {
-    a.y = b.result<T>("y", y);
-  }
-  if (o.fused) return a;
-  a.filters = b.result<Wide<T>>("filters", o.dynamic ? per_step : Extents{groups, o.taps, channels});
-  a.d_filters = b.result<Wide<T>>(
-      "d_filters", o.dynamic ? per_step : Extents{groups, batch, a.chunks(), o.taps, channels}, !o.backward);
+  if (o.backward) a.d_y = b.operand<T>("d_y", {groups, batch, o.steps, channels});
+  b.expect(a.dynamic || !a.basis, "only dynamic filters have a basis");
+  b.expect(inputs >= o.steps && inputs - o.steps < o.taps - o.padding, "a tap must land on the step itself");
   return a;
 }
 
+// A lightweight filter's gradient has `parts` for each chunk, and the bias's has `bias_parts` in all.
+template <class T>
+void read_results(Buffers& b, Arguments<T>& a, bool backward, int parts, int64_t bias_parts) {
+  if (!backward) return void(a.y = b.result<T>("y", {a.groups, a.batch, a.steps, a.channels()}));
+  a.d_x = b.result<T>("d_x", {a.groups, a.batch, a.inputs, a.channels()});
+  if (a.dynamic) a.d_weights = b.result<T>("d_weights", weights_shape(a));
+  if (!a.dynamic) a.d_chunks = b.result<Wide<T>>("d_weights", {a.groups, a.batch, a.chunks() * parts, a.heads, a.taps});
+  a.d_bias = b.result<Wide<T>>("d_bias", {a.groups, a.batch, bias_parts, a.channels()}, !a.bias);
+  a.d_basis = b.result<Wide<T>>("d_basis", {a.groups, a.batch, a.chunks(), a.rank, a.heads, a.taps}, !a.basis);
+}
+
 template <class Kernels, class T>
-Failure run_phases(const Arguments<T>& a, bool backward, const cpu::Workers& workers) {
-  const auto on_filters = [&](bool gradient) {
-    return workers.run_ranges(count_filter_rows(a, gradient), 16 * a.taps, [&](int64_t begin, int64_t end) {
-      const auto work = cpu::allocate<T>(2 * int64_t(a.taps) * cpu::vector_bytes(cpu::Isa::kAvx512) / sizeof(T));
-      if (!work) throw std::bad_alloc();
-      Kernels::process_filters(a, gradient, begin, end, work.get());
-    });
-  };
-  const auto on_rows = [&](auto phase, int64_t rows, int64_t steps_a_row) {
-    workers.run_ranges(a.items() * rows, steps_a_row * a.channels() * a.taps / 4,
-                       [&](int64_t begin, int64_t end) { phase(a, begin, end); });
-  };
-  if (!on_filters(false)) return cpu::failure_unless(false);
-  on_rows(Kernels::convolve, backward ? a.inputs : a.steps, 1);
-  if (!backward) return nullptr;
-  a.dynamic ? on_rows(Kernels::correlate, a.steps, 1) : on_rows(Kernels::correlate, a.chunks(), kChunk);
-  return cpu::failure_unless(on_filters(true));
+bool walk(const Arguments<T>& a, bool backward, const cpu::Workers& workers) {
+  const int64_t cost = int64_t(a.channels() / 4 + a.heads * (4 + a.rank / 4)) * a.taps, size = Workspace(a).size;
+  const int64_t rows = backward ? lesser<int64_t>(a.inputs, kChunk) : 1;
+  return workers.run_ranges(
+      a.items() * (backward ? a.chunks() : a.steps), cost * rows, [&](int64_t begin, int64_t end) {
+        const auto work = cpu::allocate<T>(size);
+        const auto terms = cpu::allocate<const T*>(2 * int64_t(a.taps));
+        if (!work || !terms) throw std::bad_alloc();
+        std::fill_n(work.get(), size, T{});
+        (backward ? Kernels::backward : Kernels::forward)(a, {begin, end}, work.get(), terms.get());
+      });
 }
 
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
   auto b = Buffers::on_cpu("conv", operands, results);
-  b.expect(!options.fused, "the CPU has no fused schedule");
   return dispatch_type<float, double>(b.type(0), [&]<class T>(T) {
-    const Arguments<T> a = read_arguments<T>(b, options);
-    return b.finish([&]() -> Failure {
-      if (a.items() == 0) return nullptr;
-      return cpu::with_isa(
-          [&](auto isa) { return run_phases<CpuKernels<isa(), T>>(a, options.backward, cpu::Workers(pool)); });
+    Arguments<T> a = read_operands<T>(b, options);
+    read_results(b, a, options.backward, 1, a.chunks());
+    return b.finish([&] {
+      return cpu::failure_unless(
+          cpu::with_isa([&](auto isa) { return walk<CpuKernels<isa(), T>>(a, options.backward, cpu::Workers(pool)); }));
     });
   });
 }
@@ -102,12 +100,23 @@ XLA_FFI_DEFINE_HANDLER(kCpu, on_cpu, bind_cpu().Attrs<Options>());
 
 #ifdef JAXGRAD_CUDA
 
+template <class T>
+void read_scratch(Buffers& b, Arguments<T>& a, bool backward) {
+  b.expect(!a.bias && !a.silu && !a.residual, "the direct schedule has no bias, activation or residual");
+  const Extents chunks{a.groups, a.batch, a.chunks(), a.taps, a.channels()};
+  a.filters = b.result<Wide<T>>("filters", a.dynamic ? weights_shape(a) : Extents{a.groups, a.taps, a.channels()});
+  a.d_filters = b.result<Wide<T>>("d_filters", a.dynamic ? weights_shape(a) : chunks, !backward);
+}
+
 ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
   Buffers b("conv", operands, results);
   return dispatch_type<float, double, BFloat16, Half>(b.type(0), [&]<class T>(T) {
-    const Arguments<T> a = read_arguments<T>(b, options);
-    const Schedule schedule = schedule_of(a, options);
-    b.expect(!options.fused || schedule != Schedule::kDirect, "no fused schedule fits these sizes");
+    Arguments<T> a = read_operands<T>(b, options);
+    const Schedule schedule = choose_schedule(a.dynamic, sizeof(T), a.heads, a.depth, a.taps, options.extras);
+    b.expect(options.extras || !a.has_extras(), "the extras were not announced");
+    b.expect(!a.basis, "no GPU schedule has a basis");
+    read_results(b, a, options.backward, gradient_parts(schedule, a.depth), a.runs());
+    if (schedule == Schedule::kDirect) read_scratch(b, a, options.backward);
     Wide<T>* rows = a.taps > kMostHeldTaps ? b.result<Wide<T>>("rows", {kLongFilterWarps, 2, a.taps}) : nullptr;
     return b.finish([&]() -> Failure {
       if (a.items() == 0) return nullptr;

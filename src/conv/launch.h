@@ -7,12 +7,12 @@
 
 namespace jaxgrad::conv {
 
-// The phases of the direct schedule on the CPU, each over a range of its rows. `work` holds two filters of vectors.
+// Over a range of (item, step) forward, and of (item, chunk) backward. `work` is zeroed, and laid out as `Workspace`.
+// `terms` has room for two pointers a tap.
 template <cpu::Isa kIsa, class T>
 struct CpuKernels {
-  static void process_filters(const Arguments<T>& a, bool gradient, int64_t begin, int64_t end, T* work);
-  static void convolve(const Arguments<T>& a, int64_t begin, int64_t end);
-  static void correlate(const Arguments<T>& a, int64_t begin, int64_t end);
+  static void forward(const Arguments<T>& a, Span range, T* work, const T** terms);
+  static void backward(const Arguments<T>& a, Span range, T* work, const T** terms);
 };
 
 // `rows` is scratch for filters too long for registers.

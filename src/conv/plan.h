@@ -15,6 +15,8 @@ inline constexpr int kMostChannels = 1 << 24;  // for the schedules that keep a 
 // The longest filter that the direct schedule keeps in registers, and how many warps work on longer ones.
 inline constexpr int kMostHeldTaps = 256, kLongFilterWarps = 1024;
 
+inline constexpr int kMostTapsWithExtras = 4;
+
 // The rows of a thread's window, for a short filter.
 constexpr int window_rows(int taps) { return taps <= 4 ? 4 : kMostShortTaps; }
 
@@ -38,15 +40,17 @@ constexpr int gradient_parts(Schedule schedule, int depth) {
   return schedule == Schedule::kSliding ? (depth + 63 - std::gcd(depth, 32)) / 32 : 1;
 }
 
-constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, int depth, int taps) {
+// The extras are a bias, an activation, a residual and resets. The direct schedule has just the resets.
+constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, int depth, int taps, bool extras) {
   const bool bands = element_bytes == 2 && taps <= kMostBandedTaps && depth % 16 == 0;
   const bool has_short_rows = depth > 0 && heads * depth <= kMostChannels;
-  if (taps <= kMostShortTaps && has_short_rows) {
+  if (taps <= (extras ? kMostTapsWithExtras : kMostShortTaps) && has_short_rows) {
     const int window = window_rows(taps), width = sliding_width(dynamic, element_bytes, heads, depth, taps);
     if (dynamic && depth <= (window == 4 ? kMostNarrowDepth : 1)) return Schedule::kNarrow;
-    const bool fits = element_bytes <= 4 && heads * depth > 16 && (!dynamic || depth <= kMostHeadLanes * width);
-    if (fits && !(bands && window > 4)) return Schedule::kSliding;
+    const bool fits = element_bytes <= 4 && (!dynamic || depth <= kMostHeadLanes * width);
+    if (fits && (extras || heads * depth > 16) && !(bands && window > 4)) return Schedule::kSliding;
   }
+  if (extras) return Schedule::kDirect;
   if (bands) return Schedule::kBanded;
   const bool tiles = element_bytes <= 4 && taps <= kMostTiledTaps && depth <= kMostTiledDepth && has_short_rows;
   return tiles ? Schedule::kTiled : Schedule::kDirect;

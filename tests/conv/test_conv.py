@@ -80,24 +80,32 @@ def test_a_filter_too_long_for_registers(kind):
     )
 
 
-def assert_random_options_match(kind, seed, dtype, heads, depth, taps):
+def assert_random_options_match(kind, seed, dtype, heads, depth, taps, extras=False):
     rng = np.random.default_rng(seed)
     batch, steps = tuple(rng.integers(1, 4, seed % 3)), int(rng.integers(1, 300))
     options = {"softmax": rng.random() < 0.8, "renormalize": rng.random() < 0.5, "key": jax.random.key(seed)}
     options |= {"lengths": rng.integers(-1, steps + 3, batch)} if rng.random() < 0.6 else {}
     options["dropout_rate"] = rng.choice([0, 0.3])
-    inputs = arguments(kind, batch, steps, heads, depth, taps, dtype, seed)
+    arrays = dict(zip(("x", "weights"), arguments(kind, batch, steps, heads, depth, taps, dtype, seed), strict=True))
     if rng.random() < 0.5:
         options["history_lengths"] = rng.integers(0, taps + 1, batch)
-        inputs += (normal(rng, *batch, taps - 1, heads * depth, dtype=dtype),)
+        arrays["history"] = normal(rng, *batch, taps - 1, heads * depth, dtype=dtype)
     else:
         options["padding"] = int(rng.integers(taps))
+    if extras:
+        options |= {"activation": "silu" if rng.random() < 0.6 else None, "residual": rng.random() < 0.5}
+        options |= {"resets": rng.random((*batch, steps)) < rng.choice([0.03, 0.4])} if rng.random() < 0.6 else {}
+        arrays |= {"bias": normal(rng, heads * depth, dtype=dtype)} if rng.random() < 0.6 else {}
+    if extras and kind == "dynamic" and rng.random() < 0.4:
+        rank = int(rng.integers(1, 20))
+        arrays["weights"] = normal(rng, *batch, steps, rank, dtype=dtype)
+        arrays["basis"] = normal(rng, rank, heads, taps, dtype=dtype, scale=rank**-0.5)
 
-    def op(x, weights, history=None, *, implementation):
-        return OPS[kind](x, weights, history=history, implementation=implementation, **options)
+    def op(arrays, *, implementation):
+        return OPS[kind](**arrays, implementation=implementation, **options)
 
     with jax.enable_x64(dtype == "float64"):
-        assert_matches_reference(op, inputs, dtype)
+        assert_matches_reference(op, (arrays,), dtype)
 
 
 @both
@@ -106,6 +114,18 @@ def test_random_options(kind, seed):
     rng = np.random.default_rng(100 + seed)
     depth = int(rng.choice([16, 48] if seed % 4 > 1 and seed < 8 else [1, 5, 8]))
     assert_random_options_match(kind, seed, FLOATS[seed % 4], int(rng.integers(1, 4)), depth, int(rng.integers(1, 20)))
+
+
+@both
+@pytest.mark.parametrize("seed", range(16))
+def test_random_extras(kind, seed):
+    rng = np.random.default_rng(200 + seed)
+    heads, depth, taps = (
+        int(rng.choice([1, 3, 21])),
+        int(rng.choice([1, 1, 5, 16])),
+        int(rng.choice([2, 3, 4, 4, 7, 18])),
+    )
+    assert_random_options_match(kind, seed, FLOATS[seed % 4], heads, depth, taps, extras=True)
 
 
 # (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps, with idle lanes in a head,
@@ -140,8 +160,9 @@ SIZES = {
     ],
 )
 def test_each_schedule(schedule, kind, dtype, sizes, seed):
-    assert native.conv_schedule(kind == "dynamic", jnp.dtype(dtype).itemsize, *sizes).name == schedule
+    assert native.conv_schedule(kind == "dynamic", jnp.dtype(dtype).itemsize, *sizes, False).name == schedule
     assert_random_options_match(kind, seed, dtype, *sizes)
+    assert_random_options_match(kind, seed, dtype, *sizes, extras=True)
 
 
 @both
@@ -190,7 +211,7 @@ def test_padding_is_never_read(kind, dtype, renormalize, taps):
 )
 def test_nan_stays_inside_its_window(schedule, dtype, heads, taps):
     x, weights = arguments("dynamic", (), 150, heads, 32 // heads, taps, dtype)
-    assert native.conv_schedule(True, x.itemsize, heads, 32 // heads, taps).name == schedule
+    assert native.conv_schedule(True, x.itemsize, heads, 32 // heads, taps, False).name == schedule
     d_y = x.copy()
     x[20, 3], d_y[130, 20] = np.nan, np.nan
     y, (d_x, _) = assert_matches_reference(jg.dynamic_conv, (x, weights), dtype, d_y)
@@ -239,6 +260,13 @@ X, WEIGHTS = arguments("dynamic", (2,), 5, 2, 3, 4)
         ({"history": X[:, :3], "padding": "same"}, "history needs causal padding"),
         ({"history": X[:, :3], "renormalize": True}, "history_lengths needs a value"),
         ({"dropout_rate": 0.1}, "key needs a PRNG key"),
+        ({"activation": "relu"}, "activation needs one of None, 'silu', got 'relu'"),
+        ({"bias": X[0, 0, :1]}, r"bias needs shape \(channels,\) = \(6,\), got \(1,\)"),
+        ({"resets": X[:, :1, 0]}, r"resets needs shape \(..., time\) = \(2, 5\)"),
+        ({"basis": WEIGHTS[0, 0]}, r"basis needs shape \(rank, heads, taps\), got \(2, 4\)"),
+        ({"basis": WEIGHTS[0]}, r"weights needs shape \(..., time, rank\), with the basis's rank 5"),
+        ({"basis": WEIGHTS[0, :4]}, r"weights needs shape \(..., time, rank\) = \(2, 5, 4\)"),
+        ({"basis": np.ones((6, 4, 3)), "weights": X}, "basis needs .* heads that divide x's 6 channels"),
     ],
 )
 def test_errors(changes, message):

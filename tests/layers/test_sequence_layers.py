@@ -87,6 +87,33 @@ def test_decoding_gives_what_one_call_gives(name):
 
 
 @both_frameworks
+def test_a_short_convolution_from_a_basis(framework):
+    rng, options = np.random.default_rng(0), {"activation": "silu", "residual": True, "softmax": False}
+    layer = framework.make("DynamicConv", 4, 3, 2, basis_rank=5, use_bias=True, use_predictor_bias=True, **options)
+    params, x, resets = like(rng, by_name(framework.split(layer)[0])), normal(rng, 6, 4), np.array([0, 0, 1, 0, 1, 1])
+    shapes = {"kernel": (4, 5), "predictor_bias": (5,), "basis": (5, 2, 3), "bias": (4,)}
+    assert {name: p.shape for name, p in params.items()} == shapes
+    weights = x @ params["kernel"] + params["predictor_bias"]
+    want = jg.dynamic_conv(x, weights, basis=params["basis"], bias=params["bias"], resets=resets, **options)
+    assert_close(with_parameters(framework, layer, params)(x, resets=resets), want)
+
+
+def test_decoding_remembers_a_cut():
+    x, layer = normal(np.random.default_rng(0), 2, 9, 4), Equinox.make("LightweightConv", 4, 4, activation="silu")
+    resets, state, pieces = (
+        np.stack([np.isin(np.arange(9), cuts) for cuts in ([1, 6], [3, 7])]),
+        layer.init_state((2,)),
+        [],
+    )
+    for chunk, cuts in zip(*(np.split(a, [1, 2, 7, 8], axis=1) for a in (x, resets)), strict=True):
+        y, state = layer.decode(chunk, state, resets=cuts)
+        pieces.append(y)
+    assert_close(np.concatenate(pieces, axis=1), layer(x, resets=resets))
+    # One in the padding cuts nothing.
+    assert layer.decode(x, state, lengths=np.array([1, 4]), resets=resets)[1].history_lengths.tolist() == [3, 1]
+
+
+@both_frameworks
 def test_from_weights_keeps_float64(framework, x64):
     x, weights, _ = rnn_arguments("gru", (), 4, 3, "float64")
     weights = jax.tree.map(lambda w: w + 1e-9, weights._replace(recurrent_bias=None))

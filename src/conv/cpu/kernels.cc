@@ -1,147 +1,245 @@
-#include "common/cpu/simd.h"
-#include "conv/cpu/filter_lanes.h"
-#include "conv/filter_rows.h"
+// A thread walks through the steps, and keeps only the filters and gradients of the last few.
+#include "conv/cpu/filters.h"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
 namespace {
 
-// The taps at `step` that land on readable rows.
-Span taps_within(const Span& readable, int64_t step, int padding, int taps) {
-  return {greater<int64_t>(readable.begin - step + padding, 0), lesser<int64_t>(readable.end - step + padding, taps)};
-}
+template <class T>
+class Walk {
+  using Lanes = cpu::Lanes<T>;
+  using S = cpu::Simd<T>;
 
-// Calls f(Simd{}, first) to cover [0, size) exactly, with the widest vectors that fit.
-template <class T, class F>
-void in_vectors(int size, F f) {
-  int at = 0;
-  const auto cover = [&]<class S>(S s) {
-    for (; at + S::kCount <= size; at += S::kCount) f(s, at);
-  };
-  cover(cpu::Simd<T>{}), cover(cpu::Simd<T, 16>{}), cover(cpu::Simd<T, sizeof(T)>{});
-}
+ public:
+  Walk(const Arguments<T>& a, T* work, const T** terms)
+      : a_(a),
+        layout_(a),
+        maker_(a_, layout_, work),
+        work_(work),
+        terms_(terms),
+        channels_(a.channels()),
+        in_place_((layout_.by_channel ? channels_ : a.depth) % S::kCount == 0) {}
 
-// Vectors of `S` that may run past a head's last channel, but with `kClipped` not past `end`.
-template <class S, bool kClipped>
-struct Overrunning : S {
-  using V = typename S::V;
-
-  template <class T>
-  static V load(const T* from, const T* end) {
-    if (!kClipped || end - from >= S::kCount) return S::load(from);
-    V x = {};
-    std::memcpy(&x, from, (end - from) * sizeof(T));
-    return x;
+  void start(int64_t item) {
+    item_ = item, bounds_ = a_.bounds_of(item);
+    if (item / a_.batch == group_) return;
+    group_ = item / a_.batch;
+    if (!a_.dynamic) maker_.make(item, 0, filters(0));
+    if (a_.bias) copy_row(work_ + layout_.bias, a_.bias + group_ * channels_);
   }
-  template <class T>
-  static void store(T* to, const T* end, V x) {
-    !kClipped || end - to >= S::kCount ? S::store(to, x) : void(std::memcpy(to, &x, (end - to) * sizeof(T)));
+
+  void forward(int64_t step) {
+    T* y = a_.y + (item_ * a_.steps + step) * channels_;
+    if (!bounds_.outputs.holds(step)) return clear(y, channels_);
+    write_row(y, [&](T* to) {
+      look_at(step), convolve(step, to);
+      if (a_.silu) each_vector([&](int c) { S::store(to + c, silu(load(to + c)).v); });
+      if (a_.residual && taps_.holds(a_.own_tap())) add_row(to, input(a_.own_tap()));
+    });
   }
+
+  // `own` is whole chunks. Their rows of d_x need the steps on either side as well.
+  void backward(Span own) {
+    const int64_t end = own.end + a_.padding;
+    for (int64_t first = own.begin + a_.padding + 1 - a_.taps; first < end; first += layout_.turn) {
+      const int64_t last = lesser(first + layout_.turn, end);
+      for (int64_t step = first; step < last; ++step) visit(step, own);
+      for (int64_t row = greater(first - a_.padding, own.begin); row < last - a_.padding; ++row) finish_row(row);
+    }
+  }
+
+ private:
+  T* sums() const { return work_ + layout_.sums; }
+  T* gradient() const { return work_ + layout_.gradient; }
+  int64_t slot(int64_t step) const { return layout_.ring > 1 ? step % layout_.ring : 0; }
+  T* filters(int64_t slot) const { return work_ + layout_.filters + a_.dynamic * slot * a_.taps * layout_.pitch; }
+  const T* d_y(int64_t step) const { return a_.d_y + (item_ * a_.steps + step) * channels_; }
+  T* kept_d_z(int64_t slot) const { return work_ + layout_.d_z + slot * layout_.row; }
+  bool keeps_d_z() const { return a_.silu || !in_place_; }
+  const T* d_z(int64_t step, int64_t slot) const { return keeps_d_z() ? kept_d_z(slot) : d_y(step); }
+  int64_t chunk(int64_t step) const { return item_ * a_.chunks() + step / kChunk; }
+  const T* input(int tap) const { return window_ + (tap - taps_.begin) * channels_; }
+
+  static Lanes load(const T* from) { return S::load(from); }
+  static void clear(T* to, int64_t count) { std::memset(to, 0, count * sizeof(T)); }
+  void copy_row(T* to, const T* from) const { std::memcpy(to, from, channels_ * sizeof(T)); }
+  void add_row(T* __restrict to, const T* __restrict from) const {
+    for (int c = 0; c < channels_; ++c) to[c] += from[c];
+  }
+  template <class F>
+  void write_row(T* row, F fill) const {
+    fill(in_place_ ? row : sums());
+    if (!in_place_) copy_row(row, sums());
+  }
+  template <class F>
+  void each_vector(F f) const {
+    for (int c = 0; c < channels_; c += S::kCount) f(c);
+  }
+  template <class F>
+  void with_head_vectors(F f) const {
+    a_.depth * sizeof(T) <= 16 ? f(cpu::Simd<T, 16>{}) : f(S{});
+  }
+
+  Span taps_within(Span readable, int64_t row, bool transposed) const {
+    const int64_t first = row - (transposed ? a_.taps - 1 - a_.padding : a_.padding);
+    return uncut_taps_of_row(a_, item_, row, transposed).within({readable.begin - first, readable.end - first});
+  }
+
+  // Makes a live step's filters, and finds its window. The last windows are copied, lest a vector run past x.
+  void look_at(int64_t step) {
+    if (a_.dynamic) maker_.make(item_, step, filters(slot(step)));
+    taps_ = taps_within(bounds_.inputs, step, false);
+    const int64_t first = (item_ * a_.inputs + step + taps_.begin - a_.padding) * channels_;
+    const int64_t size = (taps_.end - taps_.begin) * channels_;
+    if (size <= 0) return;
+    window_ = a_.x + first;
+    if (first + size + S::kCount > a_.items() * a_.inputs * channels_)
+      window_ = static_cast<T*>(std::memcpy(work_ + layout_.window, window_, size * sizeof(T)));
+  }
+
+  void convolve(int64_t step, T* to) const {
+    const T **term = terms_, *filter = filters(slot(step));
+    for (int64_t k = taps_.begin; k < taps_.end; ++k) *term++ = filter + k * layout_.pitch, *term++ = input(k);
+    sum_terms(term, to);
+    if (a_.bias) add_row(to, work_ + layout_.bias);
+  }
+
+  // A term is two pointers: to a tap of the filters, and to a row. The next head mends what a vector overwrites.
+  void sum_terms(const T* const* end, T* to) const {
+    const auto sum = [&]<class Vectors>(Vectors, int c, int last, auto tap) {
+      const auto block = [&]<int kCount>() {
+        typename Vectors::V sum[kCount] = {};
+        for (const T* const* term = terms_; term < end; term += 2) {
+          JAXGRAD_UNROLL
+          for (int i = 0; i < kCount; ++i)
+            sum[i] += tap(term[0], c + i * Vectors::kCount) * Vectors::load(term[1] + c + i * Vectors::kCount);
+        }
+        JAXGRAD_UNROLL
+        for (int i = 0; i < kCount; ++i, c += Vectors::kCount) Vectors::store(to + c, sum[i]);
+      };
+      while (c + 4 * Vectors::kCount <= last) block.template operator()<4>();
+      while (c < last) block.template operator()<1>();
+    };
+    if (layout_.by_channel) return sum(S{}, 0, channels_, [](const T* tap, int c) { return S::load(tap + c); });
+    with_head_vectors([&](auto vectors) {
+      for (int head = 0; head < a_.heads; ++head)
+        sum(vectors, head * a_.depth, (head + 1) * a_.depth, [&](const T* tap, int) { return tap[head]; });
+    });
+  }
+
+  void visit(int64_t step, Span own) {
+    const bool is_live = bounds_.outputs.holds(step);
+    if (is_live) look_at(step), pull_back_activation(step);
+    if (!own.holds(step)) return;
+    if (step % kChunk == 0) start_chunk(step);
+    if (step < a_.steps) is_live ? learn(step) : learn_nothing(step);
+    if (!a_.dynamic && ((step + 1) % kChunk == 0 || step + 1 == own.end)) maker_.pull_back(item_, step, gradient());
+  }
+
+  void pull_back_activation(int64_t step) const {
+    T* to = kept_d_z(slot(step));
+    if (keeps_d_z()) copy_row(to, d_y(step));
+    if (!a_.silu) return;
+    convolve(step, sums());
+    each_vector([&](int c) { S::store(to + c, (load(to + c) * silu_slope(load(sums() + c))).v); });
+  }
+
+  void start_chunk(int64_t step) const {
+    const int64_t basis = int64_t(a_.rank) * a_.heads * a_.taps;
+    if (!a_.dynamic) clear(gradient(), a_.taps * layout_.pitch);
+    if (a_.bias) clear(a_.d_bias + chunk(step) * channels_, channels_);
+    if (a_.basis) clear(a_.d_basis + chunk(step) * basis, basis);
+  }
+
+  void learn(int64_t step) const {
+    const T* upstream = d_z(step, slot(step));
+    if (a_.bias) add_row(a_.d_bias + chunk(step) * channels_, upstream);
+    if (a_.dynamic) clear(gradient(), a_.taps * layout_.pitch);
+    for (int64_t k = taps_.begin; k < taps_.end; ++k) {
+      T* to = gradient() + k * layout_.pitch;
+      const T* x = input(k);
+      if (layout_.by_channel) {
+        each_vector([&](int c) { S::store(to + c, S::load(to + c) + S::load(upstream + c) * S::load(x + c)); });
+        continue;
+      }
+      with_head_vectors([&](auto vectors) {
+        for (int head = 0; head < a_.heads; ++head)
+          to[head] = dot_over_head(vectors, upstream + head * a_.depth, x + head * a_.depth);
+      });
+    }
+    if (a_.dynamic) maker_.pull_back(item_, step, gradient());
+  }
+
+  template <class Vectors>
+  T dot_over_head(Vectors, const T* x, const T* y) const {
+    typename Vectors::V sums = {};
+    const auto product = [&](int c) { return Vectors::load(x + c) * Vectors::load(y + c); };
+    int c = 0;
+    for (; c + Vectors::kCount <= a_.depth; c += Vectors::kCount) sums += product(c);
+    if (c < a_.depth) sums += Vectors::where(Vectors::first(a_.depth - c), product(c), typename Vectors::V{});
+    return Vectors::sum(sums);
+  }
+
+  void learn_nothing(int64_t step) const {
+    const int64_t size = a_.basis ? a_.rank : a_.heads * a_.taps;
+    if (a_.dynamic) clear(a_.d_weights + (item_ * a_.steps + step) * size, size);
+  }
+
+  void finish_row(int64_t row) const {
+    T* d_x = a_.d_x + (item_ * a_.inputs + row) * channels_;
+    if (!bounds_.inputs.holds(row)) return clear(d_x, channels_);
+    const Span taps = taps_within(bounds_.outputs, row, true);
+    const int64_t first = row + a_.padding + 1 - a_.taps, own = row - (a_.inputs - a_.steps);
+    const T** term = terms_;
+    for (int64_t k = taps.begin, at = slot(first + k); k < taps.end; ++k) {
+      *term++ = filters(at) + (a_.taps - 1 - k) * layout_.pitch, *term++ = d_z(first + k, at);
+      if (++at == layout_.ring) at = 0;
+    }
+    write_row(d_x, [&](T* to) {
+      sum_terms(term, to);
+      if (a_.residual && bounds_.outputs.holds(own)) add_row(to, d_y(own));
+    });
+  }
+
+  const Arguments<T> a_;  // a copy, which no store of a vector can be taken to change
+  const Workspace layout_;
+  const StepFilters<T> maker_;
+  T* const work_;
+  const T** const terms_;
+  const int64_t channels_;
+  const bool in_place_;  // whether no vector runs past a row, so that rows need no copies
+
+  int64_t item_ = 0, group_ = -1;
+  Bounds bounds_ = {};
+  Span taps_ = {};  // of the last step that was looked at, those that land on its own sequence
+  const T* window_ = nullptr;
 };
 
-// Calls f(Overrunning{}) with vectors that suit `size` channels, where `room` elements follow the last of them.
-template <class T, class F>
-void with_vectors(int size, int64_t room, F f) {
-  const auto with = [&]<class S>(S) { room < S::kCount ? f(Overrunning<S, true>{}) : f(Overrunning<S, false>{}); };
-  size * sizeof(T) <= 16 ? with(cpu::Simd<T, 16>{}) : with(cpu::Simd<T>{});
-}
-
-// Σ_c a[c] · b[c]
-template <class S, class T>
-T dot(const T* a, const T* a_end, const T* b, const T* b_end, int size) {
-  typename S::V sums = {};
-  int c = 0;
-  for (; c + S::kCount <= size; c += S::kCount) sums += S::load(a + c, a_end) * S::load(b + c, b_end);
-  if (c < size) sums += S::where(S::first(size - c), S::load(a + c, a_end) * S::load(b + c, b_end), typename S::V{});
-  return S::sum(sums);
+// Calls f(item, its part of the range), where each item has `count`.
+template <class F>
+void each_item(Span range, int64_t count, F f) {
+  for (int64_t item = range.begin / count; item * count < range.end; ++item)
+    f(item, Span{range.begin - item * count, range.end - item * count}.within({0, count}));
 }
 
 }  // namespace
 
 template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::process_filters(const Arguments<T>& a, bool gradient, int64_t begin,
-                                                            int64_t end, T* work) {
-  if (!a.renormalize && !a.dropout.seeds) return process_in_lanes(a, gradient, begin, end, work);
-  for (int64_t row = begin; row < end; ++row) {
-    gradient ? process_filter_row<true, Unconverted<T>>(a, row, AllTaps{a.taps}, work, work + a.taps)
-             : process_filter_row<false, Unconverted<T>>(a, row, AllTaps{a.taps}, work, work + a.taps);
-  }
+JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::forward(const Arguments<T>& a, Span range, T* work, const T** terms) {
+  Walk<T> walk(a, work, terms);
+  each_item(range, a.steps, [&](int64_t item, Span steps) {
+    walk.start(item);
+    for (int64_t step = steps.begin; step < steps.end; ++step) walk.forward(step);
+  });
 }
 
-// Rows are (item, row of the result). What a vector stores past its head is overwritten by the heads and rows after it.
 template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::convolve(const Arguments<T>& a, int64_t begin, int64_t end) {
-  const bool transposed = a.d_x;
-  const int64_t channels = a.channels(), rows = transposed ? a.inputs : a.steps, step_stride = a.heads * a.taps;
-  const T* from_end = transposed ? a.d_y + a.items() * a.steps * channels : a.x + a.items() * a.inputs * channels;
-  const T* to_end = (transposed ? a.d_x : a.y) + end * channels;
-  for (int64_t i = begin, item = begin / rows, t = begin % rows; i < end; ++i, ++t) {
-    if (t == rows) t = 0, ++item;
-    const Pass<T> pass(a, item, transposed);
-    const Span taps = pass.live.holds(t) ? taps_within(pass.readable, t, pass.padding, a.taps) : Span{};
-    const T* from = pass.from + (t - pass.padding) * channels;
-    T* to = pass.to + t * channels;
-    if (!a.dynamic) {
-      const T* filter = a.filters + item / a.batch * a.taps * channels;
-      in_vectors<T>(channels, [&]<class S>(S, int c) {
-        typename S::V sum = {};
-        for (int64_t k = taps.begin; k < taps.end; ++k) {
-          sum +=
-              S::load(filter + (transposed ? a.taps - 1 - k : k) * channels + c) * S::load(from + (k * channels + c));
-        }
-        S::store(to + c, sum);
-      });
-      continue;
-    }
-    const int64_t first =
-        (item * a.steps + t) * step_stride + (transposed ? a.taps - 1 - pass.padding * step_stride : 0);
-    const int64_t stride = transposed ? step_stride - 1 : 1;
-    with_vectors<T>(a.depth, lesser(from_end - from - taps.end * channels, to_end - to - channels), [&]<class S>(S) {
-      for (int64_t head = 0; head < a.heads; ++head) {
-        for (int64_t c = head * a.depth; c < (head + 1) * a.depth; c += S::kCount) {
-          typename S::V sum = {};
-          for (int64_t k = taps.begin; k < taps.end; ++k) {
-            sum += a.filters[first + head * a.taps + k * stride] * S::load(from + (k * channels + c), from_end);
-          }
-          S::store(to + c, to_end, sum);
-        }
-      }
-    });
-  }
-}
-
-// Rows are (item, step) if dynamic, else (item, chunk).
-template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::correlate(const Arguments<T>& a, int64_t begin, int64_t end) {
-  const int64_t channels = a.channels(), rows = a.dynamic ? a.steps : a.chunks(), span = a.dynamic ? 1 : kChunk;
-  const int64_t size = a.taps * (a.dynamic ? a.heads : channels);
-  const T *x_end = a.x + a.items() * a.inputs * channels, *d_y_end = a.d_y + a.items() * a.steps * channels;
-  std::memset(a.d_filters + begin * size, 0, (end - begin) * size * sizeof(T));
-  for (int64_t i = begin; i < end; ++i) {
-    const int64_t item = i / rows, first = i % rows * span;
-    const Bounds bounds = a.bounds_of(item);
-    T* sums = a.d_filters + i * size;
-    for (int64_t t = first; t < lesser(first + span, bounds.outputs.end); ++t) {
-      const Span taps = taps_within(bounds.inputs, t, a.padding, a.taps);
-      const T *d_y = a.d_y + (item * a.steps + t) * channels, *x = a.x + (item * a.inputs + t - a.padding) * channels;
-      if (!a.dynamic) {
-        for (int64_t k = taps.begin; k < taps.end; ++k) {
-          in_vectors<T>(channels, [&]<class S>(S, int c) {
-            const int64_t at = k * channels + c;
-            S::store(sums + at, S::load(sums + at) + S::load(d_y + c) * S::load(x + at));
-          });
-        }
-        continue;
-      }
-      with_vectors<T>(a.depth, lesser(x_end - x - taps.end * channels, d_y_end - d_y - channels), [&]<class S>(S) {
-        for (int h = 0; h < a.heads; ++h) {
-          for (int64_t k = taps.begin; k < taps.end; ++k) {
-            sums[h * a.taps + k] = dot<S>(d_y + h * a.depth, d_y_end, x + k * channels + h * a.depth, x_end, a.depth);
-          }
-        }
-      });
-    }
-  }
+JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::backward(const Arguments<T>& a, Span range, T* work, const T** terms) {
+  Walk<T> walk(a, work, terms);
+  each_item(range, a.chunks(), [&](int64_t item, Span chunks) {
+    walk.start(item);
+    walk.backward({chunks.begin * kChunk, lesser(chunks.end * kChunk, a.inputs)});
+  });
 }
 
 template struct CpuKernels<cpu::kIsa, float>;

@@ -1,7 +1,6 @@
 // The direct schedule, for any type and size: filters go through scratch memory, and threads slide windows of rows
 // through their registers.
-#include "conv/cuda/taps.cuh"
-#include "conv/filter_rows.h"
+#include "conv/cuda/filter_rows.cuh"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
@@ -11,26 +10,19 @@ constexpr int kBlock = 128;
 constexpr int kWindow = 8;  // steps of one thread, in convolve
 constexpr int kTile = 4;    // steps and taps of one thread, in the correlations
 
-template <class T>
-struct Convert {
-  static __device__ Wide<T> widen(T x) { return cuda::widen(x); }
-  static __device__ T narrow(Wide<T> x) { return cuda::narrow<T>(x); }
-};
-
 constexpr int kTapsALane = kMostHeldTaps / 32;
 
 template <class T, bool kGradient>
 __global__ __launch_bounds__(kBlock) void process_filters(const __grid_constant__ Arguments<T> a, int lane_bits) {
   Wide<T> w[kTapsALane], d[kTapsALane] = {};
-  process_filter_row<kGradient, Convert<T>>(a, global_thread() >> lane_bits,
-                                            HeldTaps<kTapsALane, Dealt>{1 << lane_bits}, w, d);
+  process_filter_row<kGradient>(a, global_thread() >> lane_bits, HeldTaps<kTapsALane, Dealt>{1 << lane_bits}, w, d);
 }
 
 template <class T, bool kGradient>
 __global__ __launch_bounds__(32) void process_long_filters(const __grid_constant__ Arguments<T> a, Wide<T>* scratch) {
   Wide<T>* w = scratch + 2ll * blockIdx.x * a.taps;
   for (int64_t row = blockIdx.x; row < count_filter_rows(a, kGradient); row += gridDim.x) {
-    process_filter_row<kGradient, Convert<T>>(a, row, LongTaps{a.taps}, w, w + a.taps);
+    process_filter_row<kGradient>(a, row, LongTaps{a.taps}, w, w + a.taps);
   }
 }
 
@@ -52,7 +44,26 @@ struct Rows {
   }
 };
 
-template <class T, int N, bool kDynamic>
+// For each of kRows rows, the taps that stay within its packed sequence.
+template <int kRows, bool kCuts>
+class UncutTaps {
+ public:
+  template <class T>
+  __device__ UncutTaps(const Arguments<T>& a, int64_t item, int64_t row, bool transposed) {
+#pragma unroll
+    for (int r = 0; r < kRows * kCuts; ++r) {
+      const Span taps = item < a.items() ? uncut_taps_of_row(a, item, row + r, transposed) : Span{};
+      first_[r] = taps.begin, count_[r] = taps.end - taps.begin;
+    }
+  }
+
+  __device__ bool holds(int r, int tap) const { return !kCuts || uint32_t(tap - first_[r]) < uint32_t(count_[r]); }
+
+ private:
+  int first_[kRows], count_[kRows];
+};
+
+template <class T, int N, bool kDynamic, bool kCuts>
 __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Arguments<T> a, bool transposed,
                                                    int64_t blocks) {
   using V = Pack<Wide<T>, N>;
@@ -65,6 +76,7 @@ __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Argum
   const Wide<T>* filter = a.filters + (kDynamic ? place.item * a.steps * step_stride + channel / a.depth * a.taps
                                                 : place.item / a.batch * a.taps * a.channels() + channel);
 
+  const UncutTaps<kWindow, kCuts> uncut(a, place.item, t, transposed);
   Pack<V, kWindow> sums = {};
   for (int first = 0; first < a.taps; first += kTile) {
     const auto window = rows.template load<kWindow + kTile - 1>(t + first - pass.padding);
@@ -77,12 +89,14 @@ __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Argum
 #pragma unroll
         for (int r = 0; r < kWindow; ++r) {
           const Wide<T> weight = uint64_t(step + r) < a.steps ? filter[(step + r) * step_stride + tap] : 0;
-          sums[r] = sums[r] + weight * window[r + i];
+          if (uncut.holds(r, first + i)) sums[r] = sums[r] + weight * window[r + i];
         }
       } else {
         const V weight = load<N>(filter + int64_t(tap) * a.channels());
 #pragma unroll
-        for (int r = 0; r < kWindow; ++r) sums[r] = sums[r] + weight * window[r + i];
+        for (int r = 0; r < kWindow; ++r) {
+          if (uncut.holds(r, first + i)) sums[r] = sums[r] + weight * window[r + i];
+        }
       }
     }
   }
@@ -93,32 +107,37 @@ __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Argum
 }
 
 // Calls add(r, i, d_y[t + r] · x[t + r + tap + i − padding]) over a tile of steps and taps.
-template <class T, int N, class Add>
+template <class T, int N, class Uncut, class Add>
 __device__ void correlate_tile(const Arguments<T>& a, int64_t item, const Bounds& bounds, int channel, int64_t t,
-                               int tap, Add add) {
+                               int tap, const Uncut& uncut, Add add) {
   const Rows<T, N> d_y{a.d_y + item * a.steps * a.channels() + channel, bounds.outputs, a.channels()};
   const Rows<T, N> x{a.x + item * a.inputs * a.channels() + channel, bounds.inputs, a.channels()};
   const auto upstream = d_y.template load<kTile>(t);
   const auto window = x.template load<2 * kTile - 1>(t + tap - a.padding);
 #pragma unroll
-  for (int i = 0; i < kTile * kTile; ++i) add(i / kTile, i % kTile, upstream[i / kTile], window[i / kTile + i % kTile]);
+  for (int each = 0; each < kTile * kTile; ++each) {
+    const int r = each / kTile, i = each % kTile;
+    if (uncut.holds(r, tap + i)) add(r, i, upstream[r], window[r + i]);
+  }
 }
 
 // `lanes` neighbouring threads share a head's channels.
-template <class T, int N>
+template <class T, int N, bool kCuts>
 __global__ __launch_bounds__(kBlock) void correlate_dynamic(const __grid_constant__ Arguments<T> a, int lanes) {
   const Place place(ceil_div(a.steps, kTile), a.heads * lanes);
   const bool exists = place.item < a.items();
   const int head = place.column / lanes, lane = place.column % lanes;
   const int64_t t = place.block * kTile;
   const Bounds bounds = exists ? a.bounds_of(place.item) : Bounds{};
+  const UncutTaps<kTile, kCuts> uncut(a, place.item, t, false);
   for (int tap = 0; tap < a.taps; tap += kTile) {
     Wide<T> dots[kTile * kTile] = {};
     for (int c = lane * N; c < a.depth; c += lanes * N) {
-      correlate_tile<T, N>(a, place.item, bounds, head * a.depth + c, t, tap, [&](int r, int i, auto d_y, auto x) {
+      correlate_tile<T, N>(a, place.item, bounds, head * a.depth + c, t, tap, uncut,
+                           [&](int r, int i, auto d_y, auto x) {
 #pragma unroll
-        for (int n = 0; n < N; ++n) dots[r * kTile + i] += d_y[n] * x[n];
-      });
+                             for (int n = 0; n < N; ++n) dots[r * kTile + i] += d_y[n] * x[n];
+                           });
     }
     for (int distance = lanes / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -134,7 +153,7 @@ __global__ __launch_bounds__(kBlock) void correlate_dynamic(const __grid_constan
   }
 }
 
-template <class T, int N>
+template <class T, int N, bool kCuts>
 __global__ __launch_bounds__(kBlock) void correlate_lightweight(const __grid_constant__ Arguments<T> a) {
   const int tiles = ceil_div(a.taps, kTile);
   const Place place(a.chunks() * tiles, a.channels() / N);
@@ -144,7 +163,7 @@ __global__ __launch_bounds__(kBlock) void correlate_lightweight(const __grid_con
   const Bounds bounds = a.bounds_of(place.item);
   Pack<Wide<T>, N> sums[kTile] = {};
   for (int64_t t = chunk * kChunk; t < lesser((chunk + 1) * kChunk, bounds.outputs.end); t += kTile) {
-    correlate_tile<T, N>(a, place.item, bounds, channel, t, tap,
+    correlate_tile<T, N>(a, place.item, bounds, channel, t, tap, UncutTaps<kTile, kCuts>(a, place.item, t, false),
                          [&](int, int i, auto d_y, auto x) { sums[i] = sums[i] + d_y * x; });
   }
 #pragma unroll
@@ -164,23 +183,25 @@ Failure launch_filters(const Arguments<T>& a, Wide<T>* long_rows, Stream stream)
   return launch(process_filters<T, kGradient>, {ceil_div(threads, kBlock), kBlock}, stream, a, lane_bits);
 }
 
-template <class T, int N>
+template <class T, int N, bool kCuts>
 Failure launch_all(const Arguments<T>& a, bool backward, Wide<T>* long_rows, Stream stream) {
   const auto grid = [&](int64_t threads_an_item) {
     return Grid{ceil_div(a.items() * threads_an_item, kBlock), kBlock};
   };
   const int64_t blocks = ceil_div(backward ? a.inputs : a.steps, kWindow), columns = a.channels() / N;
   JAXGRAD_TRY((launch_filters<T, false>(a, long_rows, stream)));
-  JAXGRAD_TRY(launch(a.dynamic ? convolve<T, N, true> : convolve<T, N, false>, grid(blocks * columns), stream, a,
-                     backward, blocks));
+  JAXGRAD_TRY(launch(a.dynamic ? convolve<T, N, true, kCuts> : convolve<T, N, false, kCuts>, grid(blocks * columns),
+                     stream, a, backward, blocks));
   if (!backward) return nullptr;
 
   if (a.dynamic) {
     int lanes = 1;
     while (lanes < 8 && 2 * lanes * N <= a.depth) lanes *= 2;
-    JAXGRAD_TRY(launch(correlate_dynamic<T, N>, grid(ceil_div(a.steps, kTile) * a.heads * lanes), stream, a, lanes));
+    JAXGRAD_TRY(
+        launch(correlate_dynamic<T, N, kCuts>, grid(ceil_div(a.steps, kTile) * a.heads * lanes), stream, a, lanes));
   } else {
-    JAXGRAD_TRY(launch(correlate_lightweight<T, N>, grid(a.chunks() * ceil_div(a.taps, kTile) * columns), stream, a));
+    JAXGRAD_TRY(
+        launch(correlate_lightweight<T, N, kCuts>, grid(a.chunks() * ceil_div(a.taps, kTile) * columns), stream, a));
   }
   return launch_filters<T, true>(a, long_rows, stream);
 }
@@ -191,7 +212,8 @@ template <class T>
 Failure launch_direct(const Arguments<T>& a, bool backward, Wide<T>* rows, Stream stream) {
   constexpr int kVector = 16 / sizeof(Wide<T>);
   const bool aligned = (a.dynamic ? a.depth : a.channels()) % kVector == 0;
-  return aligned ? launch_all<T, kVector>(a, backward, rows, stream) : launch_all<T, 1>(a, backward, rows, stream);
+  if (a.resets) return launch_all<T, 1, true>(a, backward, rows, stream);
+  return (aligned ? launch_all<T, kVector, false> : launch_all<T, 1, false>)(a, backward, rows, stream);
 }
 
 #define JAXGRAD_INSTANTIATE(T) template Failure launch_direct(const Arguments<T>&, bool, Wide<T>*, Stream);

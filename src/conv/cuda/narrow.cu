@@ -55,21 +55,21 @@ class OwnFilters {
   Row normalised_;
 };
 
-template <class T, int kDepth, int kTaps, bool kBackward>
+template <class T, int kDepth, int kTaps, bool kBackward, bool kExtras>
 __global__ __launch_bounds__(kBlock) void narrow_filters(const __grid_constant__ Arguments<T> a, int64_t runs) {
   const Place place(runs, a.heads);
   if (place.item >= a.items()) return;
   const Run run{place.item, place.block * kRun, a.bounds_of(place.item)};
   OwnFilters<T, kTaps> filters(a, run, place.column);
-  slide<kDepth, kTaps, kAtOnce, kBackward>(a, run, place.column * kDepth, true, filters);
+  slide<kDepth, kTaps, kAtOnce, kBackward, kExtras>(a, run, place.column * kDepth, true, filters);
 }
 
 template <class T, int kDepth, int kTaps>
 Failure launch_sizes(const Arguments<T>& a, bool backward, Stream stream) {
-  const int64_t runs = ceil_div(greater(a.inputs, a.steps), kRun);
-  const Grid grid{ceil_div(a.items() * runs * a.heads, kBlock), kBlock};
-  return launch(backward ? narrow_filters<T, kDepth, kTaps, true> : narrow_filters<T, kDepth, kTaps, false>, grid,
-                stream, a, runs);
+  const Grid grid{ceil_div(a.items() * a.runs() * a.heads, kBlock), kBlock};
+  return with_variant<kTaps>(a, backward, [&]<bool... kFlags>() {
+    return launch(narrow_filters<T, kDepth, kTaps, kFlags...>, grid, stream, a, a.runs());
+  });
 }
 
 }  // namespace

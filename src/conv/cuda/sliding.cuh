@@ -43,13 +43,14 @@ class Stretch {
   const bool starts_;
 };
 
-// Calls f.operator()<N, kTaps, kBackward>(), where N is `width`: a power of two, up to kWidest.
-template <int kWidest, int kTaps, class F>
-Failure with_width(int width, bool backward, F f) {
+// Calls f.operator()<N, kTaps, kBackward, kExtras>(), where N is `width`: a power of two, up to kWidest.
+template <int kWidest, int kTaps, class T, class F>
+Failure with_width(const Arguments<T>& a, int width, bool backward, F f) {
   if constexpr (kWidest > 1) {
-    if (width < kWidest) return with_width<kWidest / 2, kTaps>(width, backward, f);
+    if (width < kWidest) return with_width<kWidest / 2, kTaps>(a, width, backward, f);
   }
-  return backward ? f.template operator()<kWidest, kTaps, true>() : f.template operator()<kWidest, kTaps, false>();
+  return with_variant<kTaps>(a, backward,
+                             [&]<bool... kFlags>() { return f.template operator()<kWidest, kTaps, kFlags...>(); });
 }
 
 // The same, with the sizes that suit `a`.
@@ -57,8 +58,8 @@ template <bool kDynamic, class T, class F>
 Failure with_sizes(const Arguments<T>& a, bool backward, F f) {
   const int width = sliding_width(kDynamic, sizeof(T), a.heads, a.depth, a.taps);
   return window_rows(a.taps) == 4
-             ? with_width<widest_lane(kDynamic, sizeof(T), 4), 4>(width, backward, f)
-             : with_width<widest_lane(kDynamic, sizeof(T), kMostShortTaps), kMostShortTaps>(width, backward, f);
+             ? with_width<widest_lane(kDynamic, sizeof(T), 4), 4>(a, width, backward, f)
+             : with_width<widest_lane(kDynamic, sizeof(T), kMostShortTaps), kMostShortTaps>(a, width, backward, f);
 }
 
 }  // namespace jaxgrad::conv

@@ -153,10 +153,9 @@ class HeadFilters : public Prepared {
   const bool idle_, sums_up_;
 };
 
-template <class T, int N, int kTaps, bool kBackward>
-__global__ __launch_bounds__(kMostHeadLanes,
-                             N* kTaps <= 16 ? 3 : 2) void sliding_dynamic(const __grid_constant__ Arguments<T> a,
-                                                                          const __grid_constant__ Layout layout) {
+template <class T, int N, int kTaps, bool kBackward, bool kExtras>
+__global__ __launch_bounds__(kMostHeadLanes, (N * kTaps <= 16 ? 3 : 2) - (kBackward && kExtras)) void sliding_dynamic(
+    const __grid_constant__ Arguments<T> a, const __grid_constant__ Layout layout) {
   extern __shared__ __align__(16) uint8_t memory[];
   const uint32_t outer = blockIdx.x / layout.across, item = outer / layout.runs;
   const Run run{item, int64_t(outer % layout.runs) * kRun, a.bounds_of(item)};
@@ -164,8 +163,8 @@ __global__ __launch_bounds__(kMostHeadLanes,
   HeadFilters<T, N, kTaps, kBackward> filters(a, layout, run, blockIdx.x % layout.across * layout.heads,
                                               shared_address(memory));
   // Idle lanes repeat another's channels, so that whole warps take each branch.
-  slide<N, kTaps, (kBackward ? 4 : 8), kBackward>(a, run, lesser(filters.channel(), a.channels() - N),
-                                                  !filters.is_idle(), filters);
+  slide<N, kTaps, (kBackward ? 4 : 8), kBackward, kExtras>(a, run, lesser(filters.channel(), a.channels() - N),
+                                                           !filters.is_idle(), filters);
   if constexpr (kBackward) filters.store_gradients();
 }
 
@@ -174,7 +173,7 @@ template <class T>
 Layout lay_out(const Arguments<T>& a, int lanes) {
   constexpr int kMostHeads = 32;  // which keeps the slots within the 99 KiB that any supported GPU offers
   constexpr int kBestWarps = 2;
-  const uint32_t runs = ceil_div(greater(a.inputs, a.steps), kRun);
+  const uint32_t runs = a.runs();
   const auto with = [&](int heads) {
     return Layout{lanes, heads, ceil_div(heads * lanes, 32), runs, uint32_t(ceil_div(a.heads, heads))};
   };
@@ -192,11 +191,11 @@ Layout lay_out(const Arguments<T>& a, int lanes) {
 
 template <class T>
 Failure launch_sliding_dynamic(const Arguments<T>& a, bool backward, Stream stream) {
-  return with_sizes<true>(a, backward, [&]<int N, int kTaps, bool kBackward>() {
+  return with_sizes<true>(a, backward, [&]<int N, int kTaps, bool kBackward, bool kExtras>() {
     using Filters = HeadFilters<T, N, kTaps, kBackward>;
     const Layout layout = lay_out(a, round_up(a.depth / N, kQuad));
     const int bytes = Filters::steps(a) * Filters::slots(layout) * kTaps * sizeof(float);
-    return launch(sliding_dynamic<T, N, kTaps, kBackward>,
+    return launch(sliding_dynamic<T, N, kTaps, kBackward, kExtras>,
                   {a.items() * layout.runs * layout.across, 32 * layout.warps, bytes}, stream, a, layout);
   });
 }

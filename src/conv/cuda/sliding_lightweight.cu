@@ -76,15 +76,17 @@ class ChannelFilters : public Prepared {
   Pack<V, kTaps> taps_, sums_ = {};
 };
 
-// Blocks on one processor, as measured best on an H200.
+// Blocks on one processor, as measured best on an H200. Backward, the extras need the registers of one.
 constexpr int resident(int element_bytes, int width, int window, bool backward) {
   if (width < 4) return width * window <= 4 ? 8 : width * window <= 8 ? 6 : 5;
   return !backward ? 4 : window > 4 ? 3 : element_bytes == 2 ? 5 : 4;
 }
 
-template <class T, int N, int kTaps, bool kBackward>
-__global__ __launch_bounds__(kBlock, resident(sizeof(T), N, kTaps, kBackward)) void sliding_lightweight(
-    const __grid_constant__ Arguments<T> a, uint32_t across, int parts) {
+template <class T, int N, int kTaps, bool kBackward, bool kExtras>
+__global__ __launch_bounds__(kBlock, resident(sizeof(T), N, kTaps, kBackward) -
+                                         (kBackward &&
+                                          kExtras)) void sliding_lightweight(const __grid_constant__ Arguments<T> a,
+                                                                             uint32_t across, int parts) {
   // Runs take 33 to 39 steps backward, so turns of 6 or 8 waste few.
   constexpr int kAtOnce = !kBackward ? 8 : N * kTaps > 8 ? 4 : kTaps == 4 ? 6 : 8;
   using Filters = ChannelFilters<T, N, kTaps, kBackward>;
@@ -97,7 +99,8 @@ __global__ __launch_bounds__(kBlock, resident(sizeof(T), N, kTaps, kBackward)) v
 
   Filters filters(a, run, first_channel, memory);
   // Idle lanes repeat another's channels, so that whole warps take each branch.
-  slide<N, kTaps, kAtOnce, kBackward>(a, run, lesser(channel, a.channels() - N), channel < a.channels(), filters);
+  slide<N, kTaps, kAtOnce, kBackward, kExtras>(a, run, lesser(channel, a.channels() - N), channel < a.channels(),
+                                               filters);
   if constexpr (kBackward) filters.store_gradients(parts);
 }
 
@@ -105,10 +108,10 @@ __global__ __launch_bounds__(kBlock, resident(sizeof(T), N, kTaps, kBackward)) v
 
 template <class T>
 Failure launch_sliding_lightweight(const Arguments<T>& a, bool backward, Stream stream) {
-  return with_sizes<false>(a, backward, [&]<int N, int kTaps, bool kBackward>() {
+  return with_sizes<false>(a, backward, [&]<int N, int kTaps, bool kBackward, bool kExtras>() {
     const unsigned across = ceil_div(a.channels(), 32 * N);
-    return launch(sliding_lightweight<T, N, kTaps, kBackward>, {a.items() * a.chunks() * across, kBlock}, stream, a,
-                  across, gradient_parts(Schedule::kSliding, a.depth));
+    return launch(sliding_lightweight<T, N, kTaps, kBackward, kExtras>, {a.items() * a.chunks() * across, kBlock},
+                  stream, a, across, gradient_parts(Schedule::kSliding, a.depth));
   });
 }
 

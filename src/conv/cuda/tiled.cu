@@ -2,7 +2,7 @@
 // tile of rows. It makes their filters in shared memory, and stages their channels there a slab at a time.
 #include <bit>
 
-#include "conv/cuda/window.cuh"
+#include "conv/cuda/rows.cuh"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
