@@ -36,7 +36,8 @@ list(TRANSFORM families REPLACE "(.+)" "src/\\1/binding.cc" OUTPUT_VARIABLE bind
 list(TRANSFORM families REPLACE "(.+)" "src/\\1/cpu/kernels.cc" OUTPUT_VARIABLE cpu_kernels)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_DOMAIN jaxgrad
-                    src/module.cc src/common/cpu/isa.cc src/rnn/planner.cc src/rnn/traced_binding.cc ${bindings})
+                    src/module.cc src/common/cpu/isa.cc src/rnn/planner.cc src/rnn/traced_binding.cc
+                    src/graph/pair_binding.cc ${bindings})
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION jaxgrad/_ffi)
 # Traced steps are compiled at run time, around the same headers.

@@ -76,6 +76,11 @@ def graph_cases(name: str, nodes: int, edges: int) -> Iterator[Case]:
     plain = functools.partial(jg.graph_attention, implementation="reference")
     yield case(f"attention {name}", "float32", attention, jg.graph_attention, plain, {"XLA": plain})
 
+    heads = (nodes, 4, FEATURES // 4)
+    for op, last in ((jg.graph_dot_attention, heads), (jg.graph_attention_v2, heads[1:])):
+        plain = functools.partial(op, implementation="reference")
+        yield case(f"{op.__name__} {name}", "float32", random_arrays(heads, heads, last), op, plain, {"XLA": plain})
+
     def xla_product(graph: jg.Graph, x: jax.Array, y: jax.Array) -> jax.Array:
         return x[graph.senders] * y[graph.receivers]
 

@@ -8,6 +8,7 @@
 #include "common/cpu/isa.h"
 #include "conv/arguments.h"
 #include "conv/plan.h"
+#include "graph/pair_attention.h"
 #include "handlers.h"
 #include "rnn/planner.h"
 
@@ -114,4 +115,5 @@ NB_MODULE(_native, m) {
   jaxgrad::define_device(m);
   jaxgrad::define_rnn_plans(m);
   jaxgrad::define_conv_plans(m);
+  m.attr("pair_depths") = nb::make_tuple(jaxgrad::graph::kLeastPairDepth, jaxgrad::graph::kMostPairDepth);
 }

@@ -76,6 +76,8 @@ PROGRAMS = {
     "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
     "send_e_recv": on_graph(jg.send_e_recv, (20_000, 3), reduce="mean"),
     "edge_softmax": on_graph(jg.edge_softmax, (20_000, 4)),
+    "graph_dot_attention": on_graph(jg.graph_dot_attention, *[(500, 3, 24)] * 3),
+    "graph_attention_v2": on_graph(jg.graph_attention_v2, (500, 4, 8), (500, 4, 8), (4, 8), **KEYED),
     "graph_attention": on_graph(jg.graph_attention, (500, 4, 8), (500, 4), (500, 4), **KEYED),
     "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
     "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 150), (3, 300, 3, 7)),

@@ -19,6 +19,7 @@ PROGRAMS = {
     "scan unitwise": lambda x: jg.scan(lambda h, x: (h * x + x[0], h), x[0], x, **KERNEL)[1],
     "scan with a product": lambda x: jg.scan(lambda h, y: (h @ x[:4, 0] * x[0, 0] + y, h), x[0], x, **KERNEL)[1],
     "graph attention": lambda x: jg.graph_attention(jg.Graph.from_edges(*GRAPH), x, x[..., 0], x[..., 1], **KEYED),
+    "graph_pairs": lambda x: jg.graph_attention_v2(jg.Graph.from_edges(*GRAPH), x, x, x[0], edges=x[:2], **KEYED),
     "graph messages": lambda x: jg.send_ue_recv(jg.Graph.from_edges(*GRAPH), x, x[:2], reduce="max", **KERNEL),
     "conv": lambda x: jg.dynamic_conv(x, ROWS.reshape(5, 2, 2, 2), lengths=1, **KEYED),
     "dropout": lambda x: jg.dropout(x, 0.5, KEYED["key"], **KERNEL),

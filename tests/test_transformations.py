@@ -94,6 +94,10 @@ def on_graph(op, /, *shapes, **options):
     return Op(f, make, split=1)
 
 
+def attention_v2(graph, x, y, edges, **options):
+    return jg.graph_attention_v2(graph, x, y, jnp.sin(x.sum(0)), edges=edges, **options)
+
+
 def convolution(dynamic):
     def make(rng):
         x, own = normal(rng, STEPS, 8), extras(random_key(rng), np.int32(rng.integers(2, 6)))
@@ -139,6 +143,7 @@ OPS = {
     "edge_softmax": on_graph(jg.edge_softmax, (EDGES, 4)),
     "graph_attention": on_graph(jg.graph_attention, (NODES, 4, 2), (NODES, 4), (NODES, 4), dropout_rate=0.3),
     "graph_dot_attention": on_graph(jg.graph_dot_attention, *[(NODES, 4, 2)] * 3),
+    "graph_attention_v2": on_graph(attention_v2, (NODES, 4, 2), (NODES, 4, 2), (EDGES, 4, 2), dropout_rate=0.3),
     "segment_mean": Op(
         lambda _, x, extra, implementation: jg.segment_mean(x, extra["shared"], 3, implementation=implementation),
         lambda rng: ((), normal(rng, EDGES, 4), extras(rng.integers(-1, 4, EDGES, np.int32))),

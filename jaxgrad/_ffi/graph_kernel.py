@@ -22,8 +22,8 @@ KINDS = ("message", "left_gradient", "right_gradient", "softmax", "softmax_gradi
 REDUCERS = ("sum", "mean", "max", "min")
 
 _OPERANDS = ("a", "b", "g", "p", "q")
-_TOPOLOGY = ("senders", "receivers", "offsets", "neighbours", "ids")
-_HEAD_STATS = 4
+TOPOLOGY = ("senders", "receivers", "offsets", "neighbours", "ids")
+HEAD_STATS = 4
 # The most values that a reducer's state has for one feature.
 _STATE_SIZES = {"max": 2, "min": 2, "softmax": 2, "attention": 5, "attention_gradient": 3}
 
@@ -62,15 +62,14 @@ class GraphCall:
         axes = zip(*(x.shape[1:] for x in rows.values()), strict=True)
         names = [f"feature{i}" if min(sizes) > 1 and i not in self.summed else None for i, sizes in enumerate(axes)]
         divisible = (None, *names[: 1 if self._attends else None])
-        index = {} if self.to == "edge" else (graph.by_sender if self.to == "sender" else graph.by_receiver)._asdict()
         nodes = graph.num_senders, graph.num_receivers
         kernel = Kernel(
             lambda arrays: self._run(platform, arrays, roles, *nodes),
-            shared=frozenset({*_TOPOLOGY, *NOISE, "slope"}),
+            shared=frozenset({*TOPOLOGY, *NOISE, "slope"}),
             divisible=dict.fromkeys((*_OPERANDS, "out", "extra", "head_stats"), divisible),
             wants_origins=True,
         )
-        return kernel(senders=graph.senders, receivers=graph.receivers, **index, **rows, **constants)
+        return kernel(**topology(graph, self.to), **rows, **constants)
 
     @property
     def _attends(self) -> bool:
@@ -105,19 +104,18 @@ class GraphCall:
         def flat(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((*items, count, math.prod(shape)), dtype)
 
-        outputs = {"out": kept, "extra": kept, "head_stats": (*kept[:1], _HEAD_STATS)}
+        outputs = {"out": kept, "extra": kept, "head_stats": (*kept[:1], HEAD_STATS)}
         results = {
             "out": flat(kept, wide(first.dtype) if self.widen else first.dtype),
             "extra": flat(kept, wide(first.dtype)) if self.save else None,
             "head_stats": flat(outputs["head_stats"], wide(first.dtype)) if self.save and self._attends else None,
         }
-        operands = {name: arrays.get(name) for name in (*_TOPOLOGY, *_OPERANDS, "slope")}
+        operands = {name: arrays.get(name) for name in (*TOPOLOGY, *_OPERANDS, "slope")}
         operands |= {name: x.reshape(*x.shape[:3], math.prod(shapes[name])) for name, x in rows.items()}
         operands |= local_noise(arrays, feature0=1)
 
-        chunk_bits = _chunk_bits(edges, count, math.prod(items) * math.prod(features))
         state_size = _STATE_SIZES.get(self.kind, _STATE_SIZES.get(self.reduce, 1)) * wide(first.dtype).itemsize
-        scratch = math.prod(items) * -(-edges >> chunk_bits) * math.prod(features) * state_size
+        chunk_bits, scratch = hubs(edges, count, math.prod(items) * math.prod(features), state_size)
         numbers = self._layout(shapes, features) | {
             "kind": KINDS.index(self.kind),
             "op": OPS.index(self.op),
@@ -132,17 +130,23 @@ class GraphCall:
         attributes |= {"on_edges": self.to == "edge", "by_sender": self.to == "sender", "negate": self.negate}
 
         if platform == "cuda" and self.to != "edge":
-            results["scratch"] = jax.ShapeDtypeStruct((scratch,), jnp.uint8)
+            results["scratch"] = scratch
         flattened = invoke_on(platform, "graph", operands, results, **attributes)
         return {
             name: flattened[name].reshape(*items, count, *shape) for name, shape in outputs.items() if name in flattened
         }
 
 
-def _chunk_bits(edges: int, nodes: int, features: int) -> int:
-    """Where a GPU cuts a hub's edges: at multiples of 2 to this power."""
+def topology(graph: Graph, to: str) -> Arrays:
+    index = {} if to == "edge" else (graph.by_sender if to == "sender" else graph.by_receiver)._asdict()
+    return {"senders": graph.senders, "receivers": graph.receivers, **index}
+
+
+def hubs(edges: int, nodes: int, features: int, state_bytes: int) -> tuple[int, jax.ShapeDtypeStruct]:
+    """A GPU cuts a hub's edges at multiples of 2 to this power, and keeps a state for each cut in this scratch."""
     # At a few mean degrees, the hubs' scratch stays under the size of the result.
     longest = min(max((4 * edges // max(nodes, 1)).bit_length(), 7), 11)
     # A small graph needs more chunks to fill the GPU, but a hub merges its own one after another.
     filling, mergeable = (edges * features).bit_length() - 22, edges.bit_length() // 2 - 3
-    return min(longest, max(filling, mergeable, 6))
+    bits = min(longest, max(filling, mergeable, 6))
+    return bits, jax.ShapeDtypeStruct((-(-edges >> bits) * features * state_bytes,), jnp.uint8)

@@ -166,5 +166,9 @@ class KernelEdges(reference.Edges):
     def reduce(self, reduce: str, e: jax.Array) -> jax.Array:
         return self.send("copy", "receiver", (e, "edge"), reduce=reduce)
 
-    def weighted_sum(self, values: jax.Array, weights: jax.Array) -> jax.Array:
-        return self.send("mul", "receiver", (values, "sender"), (weights, "edge"))
+    def weighted_sum(self, values: jax.Array, weights: jax.Array, role: str = "sender") -> jax.Array:
+        return self.send("mul", "receiver", (values, role), (weights, "edge"))
+
+    def dot(self, queries: jax.Array, keys: jax.Array, role: str) -> jax.Array:
+        op = Messages(self.label, (role, "receiver"), "mul", "edge", (*keys.shape[1:-1], 1))
+        return apply(op, self.implementation, (keys, queries), Routes(self.graph))[..., 0]

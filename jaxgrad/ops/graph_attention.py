@@ -1,23 +1,25 @@
-"""Attention over edges, put together from the graph kernels. It stores a score for each edge and head."""
+"""Attention over edges whose score is a sum over features: that of graph transformers, and GATv2's."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxgrad._arrays import usual_promotion, wide
+from jaxgrad._arrays import is_symbolic, wide
 from jaxgrad._checks import Checks
+from jaxgrad._ffi.graph_pairs import MOST_DEPTH, Constants, PairAttention, depth_of
+from jaxgrad._transforms.explicit_axes import explicit_spec, jit_op
 from jaxgrad._transforms.implementation import Implementation
+from jaxgrad._transforms.operation import apply
 from jaxgrad.graph import Graph, checked_graph
-from jaxgrad.ops.dropout import active_rate, dropout
-from jaxgrad.ops.graph import ON_EDGES, checked_heads, edge_softmax, send
-from jaxgrad.reference.graph import where_real
+from jaxgrad.ops.dropout import active_rate
+from jaxgrad.ops.graph import checked_heads
+from jaxgrad.reference.dropout import make_noise
+from jaxgrad.reference.graph import Pairs
 
 
-@usual_promotion()
-@jax.named_scope("jaxgrad.graph_dot_attention")
 def graph_dot_attention(
     graph: Graph,
     queries: ArrayLike,
@@ -56,43 +58,21 @@ def graph_dot_attention(
     values = checked_heads(check, graph, "values", values, "sender")
     heads, depth = keys.shape[1:]
     check.shape("values", values, "(senders, heads, value_depth)", (graph.num_senders, heads, values.shape[2]))
-    arrays = (
-        _shaped(
-            check,
-            "queries",
-            check.array("queries", queries),
-            "(receivers, heads, depth)",
-            graph.num_receivers,
-            heads,
-            depth,
-        ),
+    queries, edges = check.array("queries", queries), graph.num_edges
+    inputs = Pairs(
         keys,
         values,
-        _shaped(check, "edge_keys", edge_keys, "(edges, heads, depth)", graph.num_edges, heads, depth),
-        _shaped(check, "edge_values", edge_values, "(edges, heads, value_depth)", graph.num_edges, *values.shape[1:]),
-        _shaped(check, "bias", bias, "(edges, heads)", graph.num_edges, heads),
+        _shaped(check, "queries", queries, "(receivers, heads, depth)", graph.num_receivers, heads, depth),
+        _shaped(check, "edge_keys", edge_keys, "(edges, heads, depth)", edges, heads, depth),
+        _shaped(check, "edge_values", edge_values, "(edges, heads, value_depth)", edges, *values.shape[1:]),
+        _shaped(check, "bias", bias, "(edges, heads)", edges, heads),
+        max(depth, 1) ** -0.5 if scale is None else check.scalar("scale", scale),
     )
-    dtype = check.promoted("queries, keys, values and those of the edges", arrays)
-    q, k, v, edge_k, edge_v, b = jax.tree.map(lambda x: x.astype(wide(dtype)), arrays)
-    factor = jnp.asarray(max(depth, 1) ** -0.5 if scale is None else check.scalar("scale", scale), q.dtype)
-
-    on_graph = functools.partial(send, check.op, implementation, graph)
-    scores = sum(
-        on_graph("dot", ON_EDGES, keys=own, queries=(q, "receiver"))[..., 0]
-        for own in ((k, "sender"), (edge_k, "edge"))
-        if own[0] is not None
-    )
-    weights = _weights(check, implementation, graph, factor * scores + (0 if b is None else b), dropout_rate, key)
-    sums = (
-        on_graph("mul", "sum", values=own, weights=(weights, "edge"))
-        for own in ((v, "sender"), (edge_v, "edge"))
-        if own[0] is not None
-    )
-    return functools.reduce(jnp.add, sums).astype(dtype)
+    check.implementation(implementation)
+    rate, key = active_rate(check, "dropout_rate", dropout_rate, key)
+    return _attend(PairAttention(check.op), implementation, inputs, graph, None, rate, key)
 
 
-@usual_promotion()
-@jax.named_scope("jaxgrad.graph_attention_v2")
 def graph_attention_v2(
     graph: Graph,
     sender_features: ArrayLike,
@@ -105,7 +85,7 @@ def graph_attention_v2(
     key: jax.Array | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The attention of GATv2 (Brody et al., 2022). It stores `z`, an array of edges × features::
+    """The attention of GATv2 (Brody et al., 2022)::
 
         z = sender_features[sender] + receiver_features[receiver] + edges
         weights = dropout(edge_softmax(attention · leaky_relu(z)))
@@ -118,21 +98,21 @@ def graph_attention_v2(
     graph = checked_graph(check, graph)
     senders = checked_heads(check, graph, "sender_features", sender_features, "sender")
     receivers, own = check.array("receiver_features", receiver_features), senders.shape[1:]
-    arrays = (
-        senders,
-        _shaped(check, "receiver_features", receivers, "(receivers, heads, depth)", graph.num_receivers, *own),
-        _shaped(check, "attention", check.array("attention", attention), "(heads, depth)", *own),
-        _shaped(check, "edges", edges, "(edges, heads, depth)", graph.num_edges, *own),
+    inputs = Pairs(
+        keys=senders,
+        values=None,
+        queries=_shaped(check, "receiver_features", receivers, "(receivers, heads, depth)", graph.num_receivers, *own),
+        edge_keys=_shaped(check, "edges", edges, "(edges, heads, depth)", graph.num_edges, *own),
+        edge_values=None,
+        bias=None,
+        multipliers=_shaped(check, "attention", check.array("attention", attention), "(heads, depth)", *own),
     )
-    dtype = check.promoted("the features, attention and edges", arrays)
-    x, y, a, e = jax.tree.map(lambda x: x.astype(wide(dtype)), arrays)
-    slope = jax.lax.stop_gradient(jnp.asarray(check.scalar("negative_slope", negative_slope), x.dtype))
-
-    on_graph = functools.partial(send, check.op, implementation, graph)
-    z = on_graph("add", ON_EDGES, senders=(x, "sender"), receivers=(y, "receiver"))
-    z = z if e is None else z + where_real(e, graph.senders, 0)
-    weights = _weights(check, implementation, graph, (jax.nn.leaky_relu(z, slope) * a).sum(-1), dropout_rate, key)
-    return on_graph("mul", "sum", values=(x, "sender"), weights=(weights, "edge")).astype(dtype)
+    check.implementation(implementation)
+    slope, (rate, key) = (
+        check.scalar("negative_slope", negative_slope),
+        active_rate(check, "dropout_rate", dropout_rate, key),
+    )
+    return _attend(PairAttention(check.op), implementation, inputs, graph, slope, rate, key)
 
 
 def _shaped(check: Checks, name: str, value: Any, layout: str, *shape: int) -> Any:
@@ -141,9 +121,24 @@ def _shaped(check: Checks, name: str, value: Any, layout: str, *shape: int) -> A
     return x
 
 
-def _weights(
-    check: Checks, implementation: Implementation, graph: Graph, scores: jax.Array, rate: Any, key: Any
+def _output_spec(_: PairAttention, inputs: Pairs, *__: Any) -> PartitionSpec:
+    return PartitionSpec(None, *explicit_spec(inputs.keys if inputs.values is None else inputs.values)[1:])
+
+
+@jit_op(_output_spec)
+def _attend(
+    op: PairAttention, implementation: Implementation, inputs: Pairs, graph: Graph, slope: Any, rate: Any, key: Any
 ) -> jax.Array:
-    rate, key = active_rate(check, "dropout_rate", rate, key)
-    weights = edge_softmax(graph, scores, implementation=implementation)
-    return (weights if key is None else dropout(weights, rate, key, implementation=implementation))[..., None]
+    # A scale never widens the output, but GATv2's attention is a weight.
+    dtype = Checks(op.name).promoted("the arrays", inputs[:-1] if slope is None else inputs)
+    multipliers = jnp.broadcast_to(inputs.multipliers.astype(wide(dtype)), (1, *inputs.keys.shape[1:]))
+    inputs = jax.tree.map(lambda x: x.astype(dtype), inputs)._replace(multipliers=multipliers)
+    slope = None if slope is None else jax.lax.stop_gradient(jnp.asarray(slope, wide(dtype)))
+    constants = Constants(graph, slope, None if key is None else make_noise(key, rate, dtype))
+    if any(0 in x.shape[1:] for x in jax.tree.leaves(inputs)):  # nothing for a kernel to compute
+        implementation = "reference"
+    if implementation == "reference" or is_symbolic(inputs) or depth_of(inputs) <= MOST_DEPTH:
+        return apply(op, implementation, inputs, constants)
+    # No warp holds such a head, so the gathers and sums take it.
+    with jax.named_scope(f"jaxgrad.{op.name}"):
+        return op.for_higher_orders(implementation, inputs, constants)

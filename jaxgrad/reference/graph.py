@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,8 +77,12 @@ class Edges:
     def reduce(self, reduce: str, e: jax.Array) -> jax.Array:
         return reduce_by_receiver(reduce, e, *self.ends("receiver"))
 
-    def weighted_sum(self, values: jax.Array, weights: jax.Array) -> jax.Array:
-        return self.reduce("sum", weights * self.gather(values, "sender"))
+    def weighted_sum(self, values: jax.Array, weights: jax.Array, role: str = "sender") -> jax.Array:
+        return self.reduce("sum", weights * self.gather(values, role))
+
+    def dot(self, queries: jax.Array, keys: jax.Array, role: str) -> jax.Array:
+        """Of each edge's receiver's queries and its keys, over the last axis."""
+        return (self.gather(queries, "receiver") * self.gather(keys, role)).sum(-1)
 
 
 def edge_softmax(edges: Edges, scores: jax.Array) -> jax.Array:
@@ -103,3 +107,35 @@ def graph_attention(
     scores = jnp.where((z >= 0) | (z == -jnp.inf), z, negative_slope * z)
     weights = dropout(edge_softmax(edges, scores), noise)
     return edges.weighted_sum(values.astype(dtype), weights[..., None]).astype(values.dtype)
+
+
+class Pairs(NamedTuple):
+    """The inputs of attention whose score is a sum over features. Each is `[rows, heads, depth]`, or `None`."""
+
+    keys: jax.Array
+    values: jax.Array | None  # none in GATv2, whose keys are its values too
+    queries: jax.Array
+    edge_keys: jax.Array | None
+    edge_values: jax.Array | None
+    bias: jax.Array | None  # [edges, heads]
+    multipliers: jax.Array  # one row, of at least float32: the scale, or GATv2's attention
+
+
+def pair_attention(edges: Edges, inputs: Pairs, negative_slope: jax.Array | None, noise: Noise | None) -> jax.Array:
+    """GATv2's with a slope, and otherwise that of dot products."""
+    keys, values, queries, edge_keys, edge_values, bias, multipliers = jax.tree.map(
+        lambda x: x.astype(wide(x.dtype)), inputs
+    )
+
+    def given(of_senders: jax.Array, of_edges: jax.Array | None) -> list[tuple[jax.Array, str]]:
+        return [(of_senders, "sender")] + ([] if of_edges is None else [(of_edges, "edge")])
+
+    scores: Any
+    if negative_slope is None:
+        scores = sum(edges.dot(queries * multipliers, *each) for each in given(keys, edge_keys))
+    else:
+        z = sum(edges.gather(*each) for each in [(queries, "receiver"), *given(keys, edge_keys)])
+        scores, values = (jax.nn.leaky_relu(z, negative_slope) * multipliers).sum(-1), keys
+    weights = dropout(edge_softmax(edges, scores if bias is None else scores + bias), noise)[..., None]
+    out: Any = sum(edges.weighted_sum(rows, weights, role) for rows, role in given(values, edge_values))
+    return out.astype(inputs.keys.dtype)

@@ -22,6 +22,13 @@ struct ScalarMath {
   }
 };
 
+// `position` is that of the head's first edge in the mask.
+template <class T>
+JAXGRAD_INLINE Wide<T> drop_edge(const Arguments<T>& x, int group, uint64_t position, const Edge& e, Wide<T> weight) {
+  return DropoutMask(x.dropout.seeds[group]).keeps(position + e.id * x.mask_stride) ? weight * x.dropout.scales[group]
+                                                                                    : 0;
+}
+
 // b holds the senders' scores, and p the receivers': alone going forward, and going backward first of kHeadStats
 // values, before the softmax's greatest score and inverse sum, and δ.
 template <class L, bool kDrops>
@@ -47,10 +54,7 @@ class AttentionBase : public TermBase<L> {
   JAXGRAD_INLINE Real activate(Real z) const { return z >= 0 || z < kLowest<Real> ? z : z * slope_; }
 
   JAXGRAD_INLINE Real dropped(Real weight, const Edge& e) const {
-    if (!kDrops) return weight;
-    return DropoutMask(x_->dropout.seeds[group_]).keeps(position_ + e.id * x_->mask_stride)
-               ? weight * x_->dropout.scales[group_]
-               : 0;
+    return kDrops ? drop_edge(*x_, group_, position_, e, weight) : weight;
   }
 
   // Null for all but the first features of a head.

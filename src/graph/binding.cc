@@ -1,11 +1,7 @@
 // XLA's view of the graph kernels. arguments.h gives the layouts.
-#include "common/binding.h"
+#include "graph/binding.h"
 
 #include <cstring>
-
-#include "common/cpu/parallel.h"
-#include "graph/launch.h"
-#include "handlers.h"
 
 namespace jaxgrad::graph {
 
@@ -83,16 +79,7 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
   b.expect(o.on_edges || !std::is_integral_v<T>, "integers are not aggregated");
   if (b.failed()) return a;
 
-  const int64_t nodes = o.by_sender ? o.senders : o.receivers, others = o.by_sender ? o.receivers : o.senders;
-  a.neighbours = b.operand<int32_t>("senders", {a.groups, a.edges});
-  a.owners = b.operand<int32_t>("receivers", {a.groups, a.edges});
-  if (o.by_sender) std::swap(a.neighbours, a.owners);
-  a.index = {b.operand<int32_t>("offsets", {a.groups, nodes + 1}, o.on_edges),
-             b.operand<int32_t>("neighbours", {a.groups, a.edges}, o.on_edges),
-             b.operand<int32_t>("ids", {a.groups, a.edges}, o.on_edges),
-             nodes,
-             others,
-             uint32_t(others > 0 ? a.edges : 0)};
+  read_topology(b, a, o.senders, o.receivers, o.by_sender, o.on_edges);
   a.a = read_operand<T>(b, o, a, 0, "a", a.kind == Kind::kAttention);
   a.b = read_operand<T>(b, o, a, 1, "b", attends);
   a.g = read_operand<T>(b, o, a, 2, "g", backward);
@@ -109,12 +96,7 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
   const auto on_edges = [](const Operand<T>& x) { return x.data && x.role == Role::kEdge; };
   a.reads_edges = on_edges(a.a) || on_edges(a.b) || on_edges(a.g) || a.dropout.seeds;
 
-  const Extents result{a.groups, a.batch, o.on_edges ? a.edges : nodes, a.features.count / a.features.summed};
-  if (b.result_type(0) == data_type<T>()) a.out = b.result<T>("out", result);
-  if (b.result_type(0) != data_type<T>()) a.wide_out = b.result<Wide<T>>("out", result);
-  a.extra = b.result<Wide<T>>("extra", result, kOptional);
-  a.head_stats =
-      b.result<Wide<T>>("head_stats", {a.groups, a.batch, nodes, int64_t(a.features.sizes[0]) * kHeadStats}, kOptional);
+  read_results(b, a, o.on_edges ? a.edges : a.index.nodes);
   return a;
 }
 
@@ -134,12 +116,11 @@ ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   auto b = Buffers::on_cpu("graph", operands, results);
   return with_arguments<float, double, int32_t, int64_t>(
       b, options, [&]<class T>(T, const auto& a, int64_t rows) -> Failure {
-        const int64_t edges_a_row = options.on_edges ? 1 : 1 + a.edges / a.index.nodes;
-        cpu::Workers(pool).run_ranges(rows, edges_a_row * (a.features.count + 8), [&](int64_t begin, int64_t end) {
-          cpu::with_isa([&](auto isa) {
-            if (options.on_edges) return map_rows<isa()>(a, begin, end);
-            if constexpr (!std::is_integral_v<T>) aggregate_rows<isa()>(a, begin, end);
-          });
+        if constexpr (!std::is_integral_v<T>) {
+          if (!options.on_edges) return aggregate_on_cpu(a, pool);
+        }
+        cpu::Workers(pool).run_ranges(rows, a.features.count + 8, [&](int64_t begin, int64_t end) {
+          cpu::with_isa([&](auto isa) { map_rows<isa()>(a, begin, end); });
         });
         return nullptr;
       });
@@ -185,12 +166,7 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   return with_arguments<float, double, BFloat16, Half, int32_t, int64_t>(
       b, options, [&]<class T>(T, const auto& a, int64_t) -> Failure {
         if constexpr (!std::is_integral_v<T>) {
-          if (!options.on_edges) {
-            const int64_t bytes = b.result_extent(3, 0);
-            const Hubs hubs{int(options.chunk_bits), b.result<uint8_t>("scratch", {bytes}), bytes};
-            b.expect(options.chunk_bits >= 0 && options.chunk_bits <= 20, "needs a chunk of 1 to 2^20 edges");
-            return b.failed() ? nullptr : launch_aggregate(a, hubs, stream);
-          }
+          if (!options.on_edges) return aggregate_on_cuda(a, b, 3, options.chunk_bits, stream);
         }
         return launch_map(a, stream);
       });
@@ -211,6 +187,7 @@ XLA_FFI_DEFINE_HANDLER(kCheckOnCuda, check_on_cuda, bind_cuda());  // synchronis
 }  // namespace
 
 void add_handlers(Handlers& handlers) {
+  add_pair_handlers(handlers);
   handlers.push_back({"graph", "cpu", kCpu});
   handlers.push_back({"graph_check", "cpu", kCheckOnCpu});
 #ifdef JAXGRAD_CUDA

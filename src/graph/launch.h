@@ -2,13 +2,15 @@
 
 #include "common/cpu/isa.h"
 #include "common/device.h"
-#include "graph/arguments.h"
+#include "graph/pair_attention.h"
 
 namespace jaxgrad::graph {
 
 // Rows are (item, node) for an aggregation, and (item, edge) for a map.
 template <cpu::Isa kIsa, class T>
 void aggregate_rows(const Arguments<T>& a, int64_t begin, int64_t end);
+template <cpu::Isa kIsa, class T>
+void aggregate_rows(const PairArguments<T>& a, int64_t begin, int64_t end);
 template <cpu::Isa kIsa, class T>
 void map_rows(const Arguments<T>& a, int64_t begin, int64_t end);
 
@@ -21,6 +23,8 @@ struct Hubs {
 
 template <class T>
 Failure launch_aggregate(const Arguments<T>& a, const Hubs& hubs, Stream stream);
+template <class T>
+Failure launch_aggregate(const PairArguments<T>& a, const Hubs& hubs, Stream stream);
 template <class T>
 Failure launch_map(const Arguments<T>& a, Stream stream);
 

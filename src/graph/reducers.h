@@ -1,6 +1,7 @@
 // Reducers: how a node's edges become its result, for a few neighbouring features. For both back ends.
 //
 // A schedule folds each run of edges into a State with add(), merges the runs in a fixed order, and calls finish().
+// If a reducer has kHeadSums, add() also gets the sums of its head_terms() over the last feature axis.
 #pragma once
 
 #include <cmath>
@@ -9,6 +10,9 @@
 #include "graph/terms.h"
 
 namespace jaxgrad::graph {
+
+template <class Reducer>
+concept SumsHeads = requires { Reducer::kHeadSums; };
 
 // Where a result goes: `row` counts (item, node).
 struct Target {

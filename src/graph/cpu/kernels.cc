@@ -25,6 +25,7 @@ struct Lanes : S {
     return x;
   }
   static JAXGRAD_INLINE T widen_one(T x) { return x; }
+  static JAXGRAD_INLINE T narrow_one(T x) { return x; }
   static JAXGRAD_INLINE V divide(V a, V b) {
     if constexpr (std::is_integral_v<T>) return V{quotient(a[0], b[0])};
     return a / b;
@@ -84,18 +85,24 @@ class Warmer {
   int64_t width_, bytes_ = 0;
 };
 
-// Takes some nodes of one item through a few vectors of features, whose states stay in registers.
+// Takes some nodes of one item through a few vectors of features, whose states stay in registers, or through
+// one head of up to kVectors, if the reducer sums over it.
 // Inlined, its many variants would make one function that takes minutes to compile.
-template <class Reducer, int kVectors, class T>
-[[gnu::noinline]] JAXGRAD_ISA_ENTRY void aggregate_tile(const Arguments<T>& shared, const Cover& cover, int64_t item,
+template <class Reducer, int kVectors, class T, template <class> class AnyArguments>
+[[gnu::noinline]] JAXGRAD_ISA_ENTRY void aggregate_tile(const AnyArguments<T>& shared, const Cover& cover, int64_t item,
                                                         int32_t begin, int32_t end, int vector) {
-  const Arguments<T> a = shared;  // which no store can then be taken to change
+  const AnyArguments<T> a = shared;  // which no store can then be taken to change
   constexpr int kAhead = 16;
   constexpr int kRun = 1024;  // edges summed on their own, which keeps a hub's rounding error down
   using State = typename Reducer::State;
-  const auto each = [](auto f) {
-    JAXGRAD_UNROLL
-    for (int v = 0; v < kVectors; ++v) f(v);
+  const int count = SumsHeads<Reducer> ? a.features.sizes[1] / Reducer::Lanes::kCount : kVectors;
+  const auto each = [&](auto f) {
+    if constexpr (SumsHeads<Reducer>) {
+      for (int v = 0; v < count; ++v) f(v);
+    } else {
+      JAXGRAD_UNROLL
+      for (int v = 0; v < kVectors; ++v) f(v);
+    }
   };
   int firsts[kVectors];  // past the last vector, it is repeated
   Reducer reducers[kVectors];
@@ -104,7 +111,7 @@ template <class Reducer, int kVectors, class T>
 
   const Segments segments(a, item / a.batch);
   const int64_t last_edge = a.edges - 1;
-  const int last = firsts[kVectors - 1] + Reducer::Lanes::kCount - 1;
+  const int last = firsts[count - 1] + Reducer::Lanes::kCount - 1;
   const Warmer<T> warmers[] = {
       {a.a, item, firsts[0], last}, {a.g, item, firsts[0], last}, {a.p, item, firsts[0], last}};
   const bool warms = warmers[0].wanted() || warmers[1].wanted() || warmers[2].wanted();
@@ -119,7 +126,14 @@ template <class Reducer, int kVectors, class T>
           for (const Warmer<T>& warmer : warmers) warmer.warm(later);
         }
         const Edge e = segments.edge(node, position);
-        each([&](int v) { reducers[v].add(states[v], reducers[v].fetch(e), e); });
+        if constexpr (SumsHeads<Reducer>) {
+          Pack<typename Reducer::V, Reducer::kHeadSums> terms = {};
+          each([&](int v) { terms = terms + reducers[v].head_terms(reducers[v].fetch(e)); });
+          const auto sums = generate<Reducer::kHeadSums>([&](int i) { return Reducer::Lanes::sum(terms[i]); });
+          each([&](int v) { reducers[v].add(states[v], reducers[v].fetch(e), e, sums); });
+        } else {
+          each([&](int v) { reducers[v].add(states[v], reducers[v].fetch(e), e); });
+        }
       }
     };
     State total[kVectors], run[kVectors];
@@ -168,24 +182,40 @@ void by_item(int64_t begin, int64_t end, int64_t rows, F f) {
     f(item, greater<int64_t>(begin - item * rows, 0), lesser(end - item * rows, rows));
 }
 
+template <class L, class AnyArguments>
+void aggregate_in(const AnyArguments& a, int64_t begin, int64_t end) {
+  constexpr int64_t kTileEdges = 512;  // so that a row's first vectors leave its page in the TLB for the next
+  const int64_t tile = ceil_div(kTileEdges, 1 + a.edges / a.index.nodes);
+  const int innermost = a.features.sizes[a.features.innermost];
+  const Cover cover(a.features.count, innermost, L::kCount);
+  with_reducer<L>(a, [&]<class Reducer>(std::type_identity<Reducer>) {
+    by_item(begin, end, a.index.nodes, [&](int64_t item, int64_t first, int64_t stop) {
+      for (; first < stop; first += tile) {
+        const int64_t last = lesser(first + tile, stop);
+        for (int v = 0; v < cover.vectors(); v += SumsHeads<Reducer> ? innermost / L::kCount : 4) {
+          if constexpr (SumsHeads<Reducer>) {
+            aggregate_tile<Reducer, kMostPairDepth / L::kCount>(a, cover, item, first, last, v);
+          } else {
+            cover.vectors() - v > 2 ? aggregate_tile<Reducer, 4>(a, cover, item, first, last, v)
+                                    : aggregate_tile<Reducer, 2>(a, cover, item, first, last, v);
+          }
+        }
+      }
+    });
+  });
+}
+
 }  // namespace
 
 template <cpu::Isa, class T>
 JAXGRAD_ISA_ENTRY void aggregate_rows(const Arguments<T>& a, int64_t begin, int64_t end) {
-  constexpr int64_t kTileEdges = 512;  // so that a row's first vectors leave its page in the TLB for the next
-  const int64_t tile = ceil_div(kTileEdges, 1 + a.edges / a.index.nodes);
+  with_lanes<T>(a.features, [&]<class L>(L) { aggregate_in<L>(a, begin, end); });
+}
+
+template <cpu::Isa, class T>
+JAXGRAD_ISA_ENTRY void aggregate_rows(const PairArguments<T>& a, int64_t begin, int64_t end) {
   with_lanes<T>(a.features, [&]<class L>(L) {
-    const Cover cover(a.features.count, a.features.sizes[a.features.innermost], L::kCount);
-    with_reducer<L>(a, [&]<class Reducer>(std::type_identity<Reducer>) {
-      by_item(begin, end, a.index.nodes, [&](int64_t item, int64_t first, int64_t stop) {
-        for (; first < stop; first += tile) {
-          for (int v = 0; v < cover.vectors(); v += 4) {
-            cover.vectors() - v > 2 ? aggregate_tile<Reducer, 4>(a, cover, item, first, lesser(first + tile, stop), v)
-                                    : aggregate_tile<Reducer, 2>(a, cover, item, first, lesser(first + tile, stop), v);
-          }
-        }
-      });
-    });
+    if constexpr (L::kCount > 1) aggregate_in<L>(a, begin, end);
   });
 }
 
@@ -211,6 +241,8 @@ JAXGRAD_ISA_ENTRY void map_rows(const Arguments<T>& a, int64_t begin, int64_t en
 
 template void aggregate_rows<cpu::kIsa>(const Arguments<float>&, int64_t, int64_t);
 template void aggregate_rows<cpu::kIsa>(const Arguments<double>&, int64_t, int64_t);
+template void aggregate_rows<cpu::kIsa>(const PairArguments<float>&, int64_t, int64_t);
+template void aggregate_rows<cpu::kIsa>(const PairArguments<double>&, int64_t, int64_t);
 #define JAXGRAD_INSTANTIATE(T) template void map_rows<cpu::kIsa>(const Arguments<T>&, int64_t, int64_t);
 JAXGRAD_INSTANTIATE(float) JAXGRAD_INSTANTIATE(double) JAXGRAD_INSTANTIATE(int32_t) JAXGRAD_INSTANTIATE(int64_t)
 

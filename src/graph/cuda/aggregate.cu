@@ -25,7 +25,9 @@ struct Teams {
 };
 
 template <class Reducer>
-constexpr int kBlocksAProcessor = sizeof(typename Reducer::State) <= 16 ? 8 : 5;
+constexpr int kBlocksAProcessor = SumsHeads<Reducer>                      ? 4
+                                  : sizeof(typename Reducer::State) <= 16 ? 8
+                                                                          : 5;
 
 template <class State>
 __device__ State from_lane(const State& state, int distance) {
@@ -33,9 +35,31 @@ __device__ State from_lane(const State& state, int distance) {
   return bit_cast<State>(generate<sizeof(State) / 4>([&](int i) { return __shfl_xor_sync(~0u, words[i], distance); }));
 }
 
+// The lanes that must stay in one team's way: a head's, if the reducer sums over it.
+template <class Reducer>
+__host__ __device__ int joined_lanes(const Features& features) {
+  return SumsHeads<Reducer> ? features.sizes[1] / Reducer::Lanes::kCount : 1;
+}
+
+// Of several edges at once. A head's lanes have the same edges, but the rest of the warp may be elsewhere.
+template <class Reducer, int kEdges>
+__device__ auto sum_heads(const Reducer& reducer, const Pack<typename Reducer::Fetched, kEdges>& fetched, int lanes) {
+  const uint32_t mask = ~0u >> (32 - lanes) << (threadIdx.x % 32 & -lanes);
+  auto sums = generate<kEdges>([&](int i) {
+    const auto terms = reducer.head_terms(fetched[i]);
+    return generate<Reducer::kHeadSums>([&](int j) { return sum_of(terms[j]); });
+  });
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    sums = sums + generate<kEdges>([&](int i) {
+             return generate<Reducer::kHeadSums>([&](int j) { return __shfl_xor_sync(mask, sums[i][j], distance); });
+           });
+  }
+  return sums;
+}
+
 template <class Reducer>
 __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t node, uint32_t first, uint32_t end,
-                     int way, int ways) {
+                     int way, int ways, int head_lanes) {
   constexpr int kAtOnce = kEdgesAtOnce<Reducer>;
   auto state = Reducer::empty();
   for (first += way * kAtOnce; first < end; first += kAtOnce * ways) {
@@ -44,16 +68,23 @@ __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t n
     const auto found = generate<kAtOnce>([&](int i) { return segments.fetch(node, first, i, i < left); });
     const auto edges = generate<kAtOnce>([&](int i) { return segments.in_range(found[i]); });
     const auto fetched = generate<kAtOnce>([&](int i) { return reducer.fetch(edges[i]); });
+    const auto add_all = [&](const auto&... sums) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (i < left) reducer.add(state, fetched[i], edges[i]);
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (i < left) reducer.add(state, fetched[i], edges[i], sums[i]...);
+      }
+    };
+    if constexpr (SumsHeads<Reducer>) {
+      add_all(sum_heads(reducer, fetched, head_lanes));
+    } else {
+      add_all();
     }
   }
   return state;
 }
 
-template <class Reducer, class T>
-__device__ void run_block(const Arguments<T>& a, const Teams& teams, const Hubs& hubs, bool on_cuts, uint32_t block) {
+template <class Reducer, class AnyArguments>
+__device__ void run_block(const AnyArguments& a, const Teams& teams, const Hubs& hubs, bool on_cuts, uint32_t block) {
   using State = typename Reducer::State;
   const int lanes = teams.lanes, ways = 1 << teams.way_bits;
   const uint32_t outer = quotient_if_any(block, teams.blocks), item = quotient_if_any(outer, teams.slices),
@@ -79,7 +110,7 @@ __device__ void run_block(const Arguments<T>& a, const Teams& teams, const Hubs&
 
   Reducer reducer(a, item, lesser(vector, teams.vectors - 1) * Reducer::Lanes::kCount);
   if (node >= 0) reducer.visit(node);
-  State state = fold(reducer, segments, node, first, stop, way, ways);
+  State state = fold(reducer, segments, node, first, stop, way, ways, joined_lanes<Reducer>(a.features));
   State* runs = reinterpret_cast<State*>(hubs.states) + item * teams.cuts * teams.vectors + vector;
   if (is_hub && !on_cuts) {
 #pragma unroll 4
@@ -94,17 +125,17 @@ __device__ void run_block(const Arguments<T>& a, const Teams& teams, const Hubs&
   if (is_hub) runs[team * teams.vectors] = state;
 }
 
-template <class Reducer, class T>
-__global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate(const __grid_constant__ Arguments<T> a,
+template <class Reducer, class AnyArguments>
+__global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate(const __grid_constant__ AnyArguments a,
                                                                                 Teams teams, Hubs hubs, Phase phase) {
   run_block<Reducer>(a, teams, hubs, phase == kCuts, blockIdx.x);
 }
 
 // Both phases in one cooperative launch, for a graph so small that a launch takes longer than its work. The loops cost
 // registers, which a large graph needs for more blocks.
-template <class Reducer, class T>
+template <class Reducer, class AnyArguments>
 __global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate_at_once(
-    const __grid_constant__ Arguments<T> a, const __grid_constant__ Pack<Teams, kPhases> teams, Hubs hubs) {
+    const __grid_constant__ AnyArguments a, const __grid_constant__ Pack<Teams, kPhases> teams, Hubs hubs) {
 #pragma unroll 1
   for (int phase = kCuts; phase < kPhases; ++phase) {
     if (phase == kNodes) cooperative_groups::this_grid().sync();
@@ -131,11 +162,11 @@ std::optional<int> lane_bits_for_cache(const Arguments<T>& a, int vectors, int v
 
 // A thread waits for one turn of edges after another, so the longest run sets the time of a graph that cannot fill the
 // GPU. There the idle threads become further ways, for which slices narrow as far as a sector.
-void widen_teams(Teams& teams, int64_t count, int turns_a_chunk, int vector_bytes) {
+void widen_teams(Teams& teams, int64_t count, int turns_a_chunk, int vector_bytes, int least_lane_bits) {
   constexpr int64_t kResidentThreads = 1 << 17, kSectorBytes = 32;
   while (2 << teams.way_bits <= turns_a_chunk && count * teams.vectors << teams.way_bits < kResidentThreads) {
     if (teams.lane_bits + teams.way_bits == 5) {
-      if (vector_bytes << teams.lane_bits <= kSectorBytes || teams.lane_bits == 0) return;
+      if (vector_bytes << teams.lane_bits <= kSectorBytes || teams.lane_bits == least_lane_bits) return;
       --teams.lane_bits;
     }
     ++teams.way_bits;
@@ -150,9 +181,10 @@ Teams form_teams(const Arguments<T>& a, int chunk, Phase phase) {
   const int64_t count = phase == kCuts ? teams.cuts : a.index.nodes,
                 edges_a_team = phase == kCuts ? chunk : a.edges / a.index.nodes;
   const auto for_cache = lane_bits_for_cache(a, teams.vectors, kVectorBytes);
-  teams.lane_bits = for_cache.value_or(bits_for(teams.vectors, 5));
+  const int least_lane_bits = bits_for(joined_lanes<Reducer>(a.features), 5);
+  teams.lane_bits = greater(for_cache.value_or(bits_for(teams.vectors, 5)), least_lane_bits);
   teams.way_bits = bits_for(edges_a_team / (4 * kAtOnce), 5 - teams.lane_bits);
-  widen_teams(teams, a.items() * count, chunk / kAtOnce, kVectorBytes);
+  widen_teams(teams, a.items() * count, chunk / kAtOnce, kVectorBytes, least_lane_bits);
   teams.lanes = 1 << teams.lane_bits;
   // A team of one way shuffles nothing, so it may cross warps and take a whole row, where slices would idle lanes.
   if (!for_cache && teams.way_bits == 0 && teams.vectors % teams.lanes != 0)
@@ -165,8 +197,8 @@ Teams form_teams(const Arguments<T>& a, int chunk, Phase phase) {
   return teams;
 }
 
-template <class Reducer, class T>
-Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
+template <class Reducer, class AnyArguments>
+Failure launch_reducer(const AnyArguments& a, const Hubs& hubs, Stream stream) {
   const auto teams =
       generate<kPhases>([&](int phase) { return form_teams<Reducer>(a, 1 << hubs.chunk_bits, Phase(phase)); });
   const Teams &cuts = teams[kCuts], &nodes = teams[kNodes];
@@ -179,10 +211,11 @@ Failure launch_reducer(const Arguments<T>& a, const Hubs& hubs, Stream stream) {
   const int64_t resident = device.processors * kBlocksAProcessor<Reducer>,
                 most = greater(cuts.all_blocks, nodes.all_blocks);
   if (cuts.all_blocks > 0 && most <= kMostRounds * resident)
-    return launch(aggregate_at_once<Reducer, T>,
+    return launch(aggregate_at_once<Reducer, AnyArguments>,
                   {.blocks = lesser(most, resident), .threads = kBlock, .cooperative = true}, stream, a, teams, hubs);
   for (const Phase phase : {kCuts, kNodes})
-    JAXGRAD_TRY(launch(aggregate<Reducer, T>, {teams[phase].all_blocks, kBlock}, stream, a, teams[phase], hubs, phase));
+    JAXGRAD_TRY(launch(aggregate<Reducer, AnyArguments>, {teams[phase].all_blocks, kBlock}, stream, a, teams[phase],
+                       hubs, phase));
   return nullptr;
 }
 
@@ -196,7 +229,15 @@ Failure launch_aggregate(const Arguments<T>& a, const Hubs& hubs, Stream stream)
   });
 }
 
-#define JAXGRAD_INSTANTIATE(T) template Failure launch_aggregate(const Arguments<T>&, const Hubs&, Stream);
+template <class T>
+Failure launch_aggregate(const PairArguments<T>& a, const Hubs& hubs, Stream stream) {
+  return with_reducer<Lanes<T, kLeastPairDepth>>(
+      a, [&]<class Reducer>(std::type_identity<Reducer>) { return launch_reducer<Reducer>(a, hubs, stream); });
+}
+
+#define JAXGRAD_INSTANTIATE(T)                                                 \
+  template Failure launch_aggregate(const Arguments<T>&, const Hubs&, Stream); \
+  template Failure launch_aggregate(const PairArguments<T>&, const Hubs&, Stream);
 JAXGRAD_FLOAT_TYPES(JAXGRAD_INSTANTIATE)
 
 }  // namespace jaxgrad::graph

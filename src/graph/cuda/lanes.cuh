@@ -39,6 +39,7 @@ struct Lanes {
   }
 
   static __device__ Wide<T> widen_one(T x) { return cuda::widen(x); }
+  static __device__ T narrow_one(Wide<T> x) { return cuda::narrow<T>(x); }
 
   template <class U>
   static __device__ void store(U* to, const V& x) {
@@ -53,6 +54,14 @@ struct Lanes {
     return generate<N>([&](int i) { return quotient(a[i], b[i]); });
   }
 };
+
+template <class Real, int N>
+__device__ Real sum_of(const Pack<Real, N>& x) {
+  Real sum = x[0];
+#pragma unroll
+  for (int n = 1; n < N; ++n) sum += x[n];
+  return sum;
+}
 
 // Calls f with the widest lanes that divide the innermost axis.
 template <class T, class F>

@@ -46,10 +46,7 @@ __global__ __launch_bounds__(kBlock) void map(const __grid_constant__ Arguments<
       if (first + i < a.edges) store_result<L>(a, at, sums[i]);
       continue;
     }
-    Wide<T> total = 0;
-#pragma unroll
-    for (int n = 0; n < L::kCount; ++n) total += sums[i][n];
-    total = sum_lanes(total, 1 << lane_bits);
+    const Wide<T> total = sum_lanes(sum_of(sums[i]), 1 << lane_bits);
     if (first + i < a.edges && lane == 0) store_result<Lanes<T, 1>>(a, at, {total});
   }
 }
