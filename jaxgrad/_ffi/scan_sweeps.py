@@ -153,7 +153,8 @@ class Sweep:
 
         if self.platform == "cuda" and core.products:
             passes = cut_into_passes(core, self.routine, sums_inline=True)
-            for fits_helpers in (True, False):
+            # Two sums in a row leave too few registers for helpers, and finding that out doubles the time to compile.
+            for fits_helpers in (len(passes.inline) < 2, False):
                 problem = self._problem(passes, groups, batch, hidden, fits_helpers)
                 plan = native.plan(problem, devices.gpu_limits()[0], _Schedule[self.schedule])
                 if plan.schedule == _Schedule.stepwise:
