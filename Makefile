@@ -6,6 +6,8 @@ NATIVE := $(shell find src tools -name '*.h' -o -name '*.cc' -o -name '*.cu' -o 
 SETTINGS := $(shell JAXGRAD_CUDA='$(JAXGRAD_CUDA)' JAXGRAD_CUDA_ARCHITECTURES='$(JAXGRAD_CUDA_ARCHITECTURES)' $(PYTHON) tools/toolchain.py settings)
 # Named after the build's settings, so that changing one builds again.
 INSTALLED := $(VENV)/installed-$(shell echo "$(SETTINGS) $(JAXGRAD_SANITIZE)" | cksum | cut -d' ' -f1)
+# Machine code from Ampere to Blackwell, and PTX for what comes after.
+EVERY_GPU := 80-real;90a-real;100-real;120
 
 .PHONY: install demo test lint format benchmark dist sanitize tools
 
@@ -28,10 +30,14 @@ format: $(VENV)/extra-lint
 benchmark: $(VENV)/extra-benchmarks
 	$(BIN)/python -m benchmarks $(or $(ARGS),recurrent egru graph convolution dropout)
 
-# The wheel is built from the sdist, which proves the sdist whole.
+# The wheel is built from the sdist, which proves the sdist whole. auditwheel tags it with the oldest glibc that it runs on.
 dist: $(BIN)/python
-	$(BIN)/pip install -q build
-	JAXGRAD_CUDA=$(or $(JAXGRAD_CUDA),on) $(BIN)/python -m build
+	$(BIN)/pip install -q build auditwheel patchelf
+	rm -rf build/dist
+	JAXGRAD_CUDA=$(or $(JAXGRAD_CUDA),on) JAXGRAD_CUDA_ARCHITECTURES='$(or $(JAXGRAD_CUDA_ARCHITECTURES),$(EVERY_GPU))' \
+	  $(BIN)/python -m build --outdir build/dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
 
 # The CPU handlers under AddressSanitizer and UndefinedBehaviorSanitizer. Python itself leaks by design.
 sanitize:

@@ -23,7 +23,7 @@ from jaxgrad.ops.segments import segment_max, segment_mean, segment_min, segment
 from jaxgrad.partition import PartitionedGraph, partition_graph
 from jaxgrad.types import ConvState, EGRUOutput, EGRUState, LSTMState, RNNWeights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EXPORT_CHECKS",
