@@ -25,7 +25,7 @@ class StepFilters {
     const T* weights = weights_at(item, step);
     const Span uncut = a_.renormalize ? a_.uncut_taps(item, step, a_.own_tap()) : Span{0, a_.taps};
     each_heads(item, step, [&]<class Real>(const auto& filter, int head, int count, Real* w) {
-      each_weight<Real>(head, count, [&](int at, int in_lanes) { lanes_[in_lanes] = weights[at]; });
+      each_weight<Real>(head, count, [&](int64_t at, int64_t in_lanes) { lanes_[in_lanes] = weights[at]; });
       for (int k = 0; k < uncut.begin; ++k) w[k] = T(-INFINITY);
       for (int k = uncut.end; k < a_.taps; ++k) w[k] = T(-INFINITY);
       filter.normalise(w);
@@ -46,7 +46,7 @@ class StepFilters {
       if (a_.softmax) load(normalised_, head, w);
       load(gradient, head, d);
       filter.pull_back(w, d);
-      each_weight<Real>(head, count, [&](int at, int in_lanes) { to[at] = reinterpret_cast<T*>(d)[in_lanes]; });
+      each_weight<Real>(head, count, [&](int64_t at, int64_t in_lanes) { to[at] = reinterpret_cast<T*>(d)[in_lanes]; });
     });
     for (int64_t r = 0; a_.basis && r < a_.rank; ++r) {
       a_.d_weights[row * a_.rank + r] = dot(to, basis(item, r));
@@ -96,13 +96,19 @@ class StepFilters {
   // Calls f(index in the weights, index in the lanes).
   template <class Real, class F>
   JAXGRAD_INLINE void each_weight(int head, int count, F f) const {
-    constexpr int kCount = sizeof(Real) / sizeof(T);
+    constexpr int kCount = sizeof(Real) / sizeof(T), kUsualTaps = 4;
     const auto each = [&](int lanes, int taps) {
       for (int k = 0; k < taps; ++k) {
         for (int lane = 0; lane < lanes; ++lane) f((head + lane) * taps + k, k * kCount + lane);
       }
     };
-    count == kCount ? each(kCount, a_.taps) : each(count, a_.taps);
+    if (count < kCount || a_.taps != kUsualTaps) return count == kCount ? each(kCount, a_.taps) : each(count, a_.taps);
+    // With the sizes known, the compiler transposes in registers.
+#pragma GCC ivdep
+    for (int64_t lane = 0; lane < kCount; ++lane) {
+      JAXGRAD_UNROLL
+      for (int k = 0; k < kUsualTaps; ++k) f((head + lane) * kUsualTaps + k, k * kCount + lane);
+    }
   }
 
   template <class Real>
