@@ -14,11 +14,23 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import activity, convolution, graph, harness, recurrent, recurrent_uses, scaling, scans, sweep
+from benchmarks import (
+    activity,
+    applications,
+    convolution,
+    graph,
+    harness,
+    recurrent,
+    recurrent_uses,
+    scaling,
+    scans,
+    sweep,
+)
 
 SUITES = {
     "recurrent": recurrent.cases,
     "egru": functools.partial(recurrent.cases, ("egru",)),
+    "applications": applications.cases,
     "recurrent-uses": recurrent_uses.cases,
     "recurrent-inference": recurrent_uses.inference_cases,
     "scan": scans.cases,

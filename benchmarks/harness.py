@@ -21,7 +21,9 @@ MIB = 2**20
 RUNS = 7
 # A call this short goes at the pace of the host, which varies by a quarter from run to run.
 SHORT_MILLISECONDS, SHORT_RUNS = 0.2, 35
-BYTES_A_MILLISECOND = 3e9  # an H100's, for the memory floors
+# What a card's memory delivers, for the floors.
+_BANDWIDTHS = {"H100": 3e9, "H200": 4.3e9}
+BYTES_A_MILLISECOND = next((rate for card, rate in _BANDWIDTHS.items() if card in jax.devices()[0].device_kind), None)
 # For what is never timed.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # Of ‖got − want‖ / ‖want‖ in any one array, against the reference in true float32.
@@ -180,7 +182,7 @@ def measure(compiled: Compiled) -> dict[str, Any]:
         row["error"] = float(compiled.exact.distance(got, want))
         del got, want
         row["wrong"] = not row["error"] <= (case.tolerance or TOLERANCE[case.dtype])
-    if case.floor_bytes and ON_GPU:
+    if case.floor_bytes and BYTES_A_MILLISECOND:
         row["floor"] = case.floor_bytes / BYTES_A_MILLISECOND
 
     def keep_least(table: str, name: str, value: float) -> None:

@@ -35,10 +35,10 @@ def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: (graph.replay(), kept, step)
 
 
-def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, **options: Any) -> Timer:
+def recurrent(cell: str, steps: int, batch: int, hidden: int, dtype: str, features: int = 0, **options: Any) -> Timer:
     kind = {"device": DEVICE, "dtype": getattr(torch, dtype)}
-    layer = getattr(torch.nn, cell.upper())(hidden, hidden, **options, **kind)
-    x = torch.randn(steps, batch, hidden, requires_grad=True, **kind)
+    layer = getattr(torch.nn, cell.upper())(features or hidden, hidden, **options, **kind)
+    x = torch.randn(steps, batch, layer.input_size, requires_grad=True, **kind)
     d_y = torch.randn(steps, batch, hidden * (1 + layer.bidirectional), **kind)
     return Timer(_replayed(lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], d_y)), _wait)
 
