@@ -41,7 +41,7 @@ class BandSweep {
         const int first = share.begin(count);
         Products<T>::dot_rows(weights, width, rows + first, share.end(count) - first, sent(i), sums(i));
       } else {
-        Products<T>::combine_rows(weights, width, rows, count, sent(i), sums(i), share);
+        Products<T>::combine_rows(weights, width, rows, count, sent(i), sums(i), pass, share);
       }
     }
   }

@@ -35,15 +35,16 @@ struct Products {
     }
   }
 
-  // sums = Σ sent[row] · weights[row], over the listed rows.
+  // sums = Σ sent[row] · weights[row], over the listed rows. Passes take them in alternate orders, as above.
   static JAXGRAD_INLINE void combine_rows(const T* weights, int width, const int* rows, int count, const T* sent,
-                                          T* sums, Share share) {
+                                          T* sums, int64_t pass, Share share) {
     const int begin = share.begin(width / kHiddenMultiple) * kHiddenMultiple,
               end = share.end(width / kHiddenMultiple) * kHiddenMultiple;
     std::memset(sums + begin, 0, (end - begin) * sizeof(T));
     in_groups(count, [&]<int kRows>(int first) {
       const T* from[kRows];
       T scale[kRows];
+      if (pass % 2) first = count - kRows - first;
       for (int r = 0; r < kRows; ++r)
         from[r] = weights + int64_t(rows[first + r]) * width, scale[r] = sent[rows[first + r]];
       for (int i = begin; i < end; i += S::kCount) {
