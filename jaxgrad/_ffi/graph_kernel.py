@@ -114,7 +114,7 @@ class GraphCall:
         operands |= {name: x.reshape(*x.shape[:3], math.prod(shapes[name])) for name, x in rows.items()}
         operands |= local_noise(arrays, feature0=1)
 
-        state_size = _STATE_SIZES.get(self.kind, _STATE_SIZES.get(self.reduce, 1)) * wide(first.dtype).itemsize
+        state_size = _STATE_SIZES.get(self.kind, _STATE_SIZES.get(self.reduce, 1)) * max(first.dtype.itemsize, 4)
         chunk_bits, scratch = hubs(edges, count, math.prod(items) * math.prod(features), state_size)
         numbers = self._layout(shapes, features) | {
             "kind": KINDS.index(self.kind),

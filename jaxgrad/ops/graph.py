@@ -184,10 +184,12 @@ def send(name: str, implementation: Implementation, graph: Graph, op: str, reduc
     names, roles, dtype = " and ".join(given), tuple(role for _, role in given.values()), jnp.result_type(*inputs)
     if not jnp.issubdtype(dtype, jnp.integer) or reduce == "mean":
         check.promoted(names, inputs)
-    elif not stays_on_edges or dtype not in (jnp.int32, jnp.int64):
+    elif dtype not in (jnp.int32, jnp.int64):
         # In any order, integers give the same bits.
         if resolve(implementation) == "kernel":
-            raise check.error(f"with implementation='kernel', {names}", "a float type", dtype, TypeError)
+            raise check.error(
+                f"with implementation='kernel', {names}", "a float type, int32 or int64", dtype, TypeError
+            )
         implementation = "reference"
 
     a, b = inputs[0], inputs[-1]
@@ -208,6 +210,6 @@ def send(name: str, implementation: Implementation, graph: Graph, op: str, reduc
     messages = Messages(
         name, roles, op, "edge" if stays_on_edges else "receiver", features, "sum" if stays_on_edges else reduce
     )
-    if reduce in ("max", "min"):
+    if reduce in ("max", "min") and jnp.issubdtype(dtype, jnp.floating):
         return _apply(Extreme(messages), implementation, aligned, graph)
     return _apply(messages, implementation, aligned, Routes(graph))

@@ -108,10 +108,8 @@ def graph_attention_v2(
         multipliers=_shaped(check, "attention", check.array("attention", attention), "(heads, depth)", *own),
     )
     check.implementation(implementation)
-    slope, (rate, key) = (
-        check.scalar("negative_slope", negative_slope),
-        active_rate(check, "dropout_rate", dropout_rate, key),
-    )
+    slope = check.scalar("negative_slope", negative_slope)
+    rate, key = active_rate(check, "dropout_rate", dropout_rate, key)
     return _attend(PairAttention(check.op), implementation, inputs, graph, slope, rate, key)
 
 

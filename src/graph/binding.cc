@@ -76,7 +76,7 @@ Arguments<T> read_arguments(Buffers& b, const Options& o) {
                  .mask_stride = o.mask_stride};
   const bool backward = a.kind == Kind::kAttentionGradient, attends = a.kind == Kind::kAttention || backward;
   b.expect(!attends || (a.features.rank == 2 && !o.on_edges), "attention needs features of (heads, depth)");
-  b.expect(o.on_edges || !std::is_integral_v<T>, "integers are not aggregated");
+  b.expect(a.kind == Kind::kMessage || !std::is_integral_v<T>, "integers have only messages");
   if (b.failed()) return a;
 
   read_topology(b, a, o.senders, o.receivers, o.by_sender, o.on_edges);
@@ -116,9 +116,7 @@ ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   auto b = Buffers::on_cpu("graph", operands, results);
   return with_arguments<float, double, int32_t, int64_t>(
       b, options, [&]<class T>(T, const auto& a, int64_t rows) -> Failure {
-        if constexpr (!std::is_integral_v<T>) {
-          if (!options.on_edges) return aggregate_on_cpu(a, pool);
-        }
+        if (!options.on_edges) return aggregate_on_cpu(a, pool);
         cpu::Workers(pool).run_ranges(rows, a.features.count + 8, [&](int64_t begin, int64_t end) {
           cpu::with_isa([&](auto isa) { map_rows<isa()>(a, begin, end); });
         });
@@ -165,10 +163,7 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   Buffers b("graph", operands, results);
   return with_arguments<float, double, BFloat16, Half, int32_t, int64_t>(
       b, options, [&]<class T>(T, const auto& a, int64_t) -> Failure {
-        if constexpr (!std::is_integral_v<T>) {
-          if (!options.on_edges) return aggregate_on_cuda(a, b, 3, options.chunk_bits, stream);
-        }
-        return launch_map(a, stream);
+        return options.on_edges ? launch_map(a, stream) : aggregate_on_cuda(a, b, 3, options.chunk_bits, stream);
       });
 }
 

@@ -30,7 +30,13 @@ auto with_map_term(const Arguments<typename L::T>& x, F f) {
 }
 
 template <class L, class F>
-auto with_reducer(const Arguments<typename L::T>& x, F f) {
+auto with_integer_reducer(const Arguments<typename L::T>& x, F f) {
+  if (x.reduce == Reduce::kMax) return f(kType<IntegerExtreme<Message<L>, false>>);
+  return x.reduce == Reduce::kMin ? f(kType<IntegerExtreme<Message<L>, true>>) : f(kType<Sum<Message<L>>>);
+}
+
+template <class L, class F>
+auto with_float_reducer(const Arguments<typename L::T>& x, F f) {
   const bool extreme = x.reduce == Reduce::kMax || x.reduce == Reduce::kMin, copies = x.op == Op::kCopy && is_full(x.a);
   switch (x.kind) {
     case Kind::kAttention:
@@ -49,6 +55,15 @@ auto with_reducer(const Arguments<typename L::T>& x, F f) {
       if (!copies || !from_neighbours || !is_full(x.g) || !is_full(x.p)) return f(kType<Sum<Gradient<L>>>);
       const bool divides = is_full(x.q) && x.q.role == Role::kNeighbour;
       return divides ? f(kType<Sum<Chosen<L, true>>>) : f(kType<Sum<Chosen<L, false>>>);
+  }
+}
+
+template <class L, class F>
+auto with_reducer(const Arguments<typename L::T>& x, F f) {
+  if constexpr (std::is_integral_v<typename L::T>) {
+    return with_integer_reducer<L>(x, f);
+  } else {
+    return with_float_reducer<L>(x, f);
   }
 }
 

@@ -71,6 +71,28 @@ struct Extreme : Term {
   }
 };
 
+// Integers have no gradient, and so no ties to count. The min is the max of the complements.
+template <class Term, bool kMin>
+struct IntegerExtreme : Term {
+  using L = typename Term::Lanes;
+  using T = typename L::T;
+  using State = typename Term::V;
+  using Term::Term;
+
+  static JAXGRAD_INLINE State empty() { return State{} + std::numeric_limits<T>::lowest(); }
+  JAXGRAD_INLINE void add(State& s, const typename Term::Fetched& f, const Edge&) const {
+    merge(s, flipped(this->value(f)));
+  }
+  static JAXGRAD_INLINE void merge(State& s, const State& other) { s = L::where(other > s, other, s); }
+
+  JAXGRAD_INLINE void finish(const Arguments<T>& x, const Target& to, const State& s) const {
+    store_result<L>(x, to.at(x.features), to.degree > 0 ? flipped(s) : State{});
+  }
+
+ private:
+  static JAXGRAD_INLINE State flipped(State x) { return kMin ? T(-1) - x : x; }
+};
+
 // The softmax's running maximum starts at the lowest finite number, so that a score of −∞ gets weight 0 and no NaN.
 template <class Real>
 inline constexpr Real kLowest = std::numeric_limits<Real>::lowest();

@@ -147,6 +147,19 @@ def test_integers(dtype, implementation):
         )
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("reduce", ["sum", "max", "min"])
+@pytest.mark.usefixtures("x64")
+def test_integers_are_reduced_exactly(dtype, reduce):
+    """Over their whole range, so that sums and products wrap around."""
+    (graph, _), rng, limits = skewed_graph(), np.random.default_rng(0), np.iinfo(dtype)
+    x, e = (rng.integers(limits.min, limits.max, shape, dtype) for shape in ((SENDERS, 3, 5), (EDGES, 3, 1)))
+    x[0, 0, :2] = limits.min, limits.max
+    for op in (functools.partial(jg.send_u_recv, graph, x), functools.partial(jg.send_ue_recv, graph, x, e)):
+        got, want = (op(reduce=reduce, implementation=name) for name in ("kernel", "reference"))
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
 @pytest.mark.parametrize(("nodes", "features"), [(3, 2), (0, 2), (3, 0)])
 def test_no_edges(nodes, features):
     graph = jg.Graph.from_edges([], [], nodes)

@@ -33,8 +33,9 @@ def test_integers(name, dtype):
     assert_identical(got, want)
     graph = jg.Graph.from_edges(np.arange(10), IDS, (10, 5), mode="drop")
     assert_identical(jg.send_u_recv(graph, data, name), np.where(graph.in_degrees > 0, want, 0))
-    with pytest.raises(TypeError, match="implementation='kernel', x needs a float type"):
-        jg.send_u_recv(graph, data, name, implementation="kernel")
+    if dtype != "int32":
+        with pytest.raises(TypeError, match="implementation='kernel', x needs a float type, int32 or int64"):
+            jg.send_u_recv(graph, data, name, implementation="kernel")
 
 
 def test_ids_of_any_rank_and_size():

@@ -239,11 +239,11 @@ JAXGRAD_ISA_ENTRY void map_rows(const Arguments<T>& a, int64_t begin, int64_t en
   });
 }
 
-template void aggregate_rows<cpu::kIsa>(const Arguments<float>&, int64_t, int64_t);
-template void aggregate_rows<cpu::kIsa>(const Arguments<double>&, int64_t, int64_t);
 template void aggregate_rows<cpu::kIsa>(const PairArguments<float>&, int64_t, int64_t);
 template void aggregate_rows<cpu::kIsa>(const PairArguments<double>&, int64_t, int64_t);
-#define JAXGRAD_INSTANTIATE(T) template void map_rows<cpu::kIsa>(const Arguments<T>&, int64_t, int64_t);
+#define JAXGRAD_INSTANTIATE(T)                                                    \
+  template void aggregate_rows<cpu::kIsa>(const Arguments<T>&, int64_t, int64_t); \
+  template void map_rows<cpu::kIsa>(const Arguments<T>&, int64_t, int64_t);
 JAXGRAD_INSTANTIATE(float) JAXGRAD_INSTANTIATE(double) JAXGRAD_INSTANTIATE(int32_t) JAXGRAD_INSTANTIATE(int64_t)
 
 }  // namespace jaxgrad::graph

@@ -239,5 +239,7 @@ Failure launch_aggregate(const PairArguments<T>& a, const Hubs& hubs, Stream str
   template Failure launch_aggregate(const Arguments<T>&, const Hubs&, Stream); \
   template Failure launch_aggregate(const PairArguments<T>&, const Hubs&, Stream);
 JAXGRAD_FLOAT_TYPES(JAXGRAD_INSTANTIATE)
+template Failure launch_aggregate(const Arguments<int32_t>&, const Hubs&, Stream);
+template Failure launch_aggregate(const Arguments<int64_t>&, const Hubs&, Stream);
 
 }  // namespace jaxgrad::graph
