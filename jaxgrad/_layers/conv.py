@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import live_steps, spread, usual_promotion, without_padding
-from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
+from jaxgrad._layers.design import Design, Initializer, Parameter, Params, Scaled, initializer
 from jaxgrad._transforms.explicit_axes import explicit_spec, with_automatic_axes
 from jaxgrad.ops.conv import ACTIVATIONS, Activation, Padding, dynamic_conv, left_padding, lightweight_conv
 from jaxgrad.types import ConvState
@@ -28,7 +28,7 @@ class LightweightConv(Design):
     activation: Activation = None
     residual: bool = False
     # A depthwise filter's fan is its taps.
-    kernel_init: Initializer = initializer(jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=0))
+    kernel_init: Initializer = initializer(Scaled("lecun_normal", in_axis=-1, out_axis=0))
     bias_init: Initializer = initializer(jax.nn.initializers.zeros)
 
     def __post_init__(self) -> None:
@@ -139,8 +139,8 @@ class DynamicConv(LightweightConv):
     query_features: int | None = None
     use_predictor_bias: bool = False
     basis_rank: int | None = None
-    kernel_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
-    basis_init: Initializer = initializer(jax.nn.initializers.lecun_normal(in_axis=0, out_axis=(1, 2)))
+    kernel_init: Initializer = initializer(Scaled("glorot_uniform"))
+    basis_init: Initializer = initializer(Scaled("lecun_normal", in_axis=0, out_axis=(1, 2)))
 
     def parameters(self) -> Params:
         params = super().parameters()

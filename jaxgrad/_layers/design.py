@@ -25,6 +25,18 @@ def initializer(default: Initializer) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
+class Scaled:
+    """JAX's initializer of that name. Its own is a closure, which would keep a Linen module from being pickled."""
+
+    name: str
+    in_axis: int = -2
+    out_axis: int | tuple[int, ...] = -1
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any) -> jax.Array:
+        return getattr(jax.nn.initializers, self.name)(self.in_axis, self.out_axis)(key, shape, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
 class Parameter:
     init: Initializer
     shape: tuple[int, ...]
@@ -42,6 +54,8 @@ class Design(abc.ABC):
         self.check.implementation(self.implementation)
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
+            if isinstance(value, list):  # as a configuration file gives it
+                object.__setattr__(self, name, value := tuple(value))
             if name.endswith(("rate", "decay")):
                 self.check.fraction(name, value)
             elif field.type is float:
@@ -56,7 +70,7 @@ class Design(abc.ABC):
                 raise self.check.error(name, "a positive integer", repr(value))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the initializers, which are closures, and have done their work."""
+        """Without the initializers, which may be closures, and have done their work."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.compare}
 
     def has_option(self, name: str) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import roomy, spread, usual_promotion, wide
-from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
+from jaxgrad._layers.design import Design, Initializer, Parameter, Params, Scaled, initializer
 from jaxgrad.graph import Graph, checked_graph
 from jaxgrad.ops.graph import REDUCERS, send_e_recv, send_u_recv, send_ue_recv
 from jaxgrad.partition import PartitionedGraph
@@ -36,7 +36,7 @@ class GraphConv(Design):
     out_features: int
     _: dataclasses.KW_ONLY
     use_bias: bool = True
-    kernel_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
+    kernel_init: Initializer = initializer(Scaled("glorot_uniform"))
     bias_init: Initializer = initializer(jax.nn.initializers.zeros)
 
     takes_parts = False

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import spread
-from jaxgrad._layers.design import Initializer, Parameter, Params, initializer
+from jaxgrad._layers.design import Initializer, Parameter, Params, Scaled, initializer
 from jaxgrad._layers.graph import Ends, GraphConv
 from jaxgrad.graph import Graph
 from jaxgrad.ops.graph import graph_attention, send_e_recv
@@ -54,7 +54,7 @@ class AdditiveAttentionConv(AttentionConv):
     _: dataclasses.KW_ONLY
     negative_slope: float = 0.2
     add_self_loops: bool | None = None
-    attention_init: Initializer = initializer(jax.nn.initializers.glorot_uniform())
+    attention_init: Initializer = initializer(Scaled("glorot_uniform"))
 
     @property
     def _attention(self) -> Parameter:

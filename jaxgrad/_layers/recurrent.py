@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import usual_promotion, wide
-from jaxgrad._layers.design import Design, Initializer, Parameter, Params, initializer
+from jaxgrad._layers.design import Design, Initializer, Parameter, Params, Scaled, initializer
 from jaxgrad.ops.dropout import dropout
 from jaxgrad.ops.rnn import elman_cell
 from jaxgrad.ops.rnn_layer import run_layer
@@ -51,7 +51,7 @@ class Recurrent(Design):
     dropout_rate: float = 0.0
     zoneout_rate: float = 0.0
     recurrent_dropout_rate: float = 0.0
-    kernel_init: Initializer = initializer(jax.nn.initializers.lecun_normal())
+    kernel_init: Initializer = initializer(Scaled("lecun_normal"))
     recurrent_kernel_init: Initializer = initializer(_orthogonal)
     bias_init: Initializer = initializer(jax.nn.initializers.zeros)
 
@@ -193,7 +193,7 @@ class Recurrent(Design):
 class LSTM(Recurrent):
     _: dataclasses.KW_ONLY
     projected_features: int | None = None
-    projection_init: Initializer = initializer(jax.nn.initializers.lecun_normal())
+    projection_init: Initializer = initializer(Scaled("lecun_normal"))
 
     cell = cells.LSTM
 

@@ -182,6 +182,8 @@ def send(name: str, implementation: Implementation, graph: Graph, op: str, reduc
         check.choice("reduce", reduce, REDUCERS)
     inputs = [checked_rows(check, graph, argument, *operand) for argument, operand in given.items()]
     names, roles, dtype = " and ".join(given), tuple(role for _, role in given.values()), jnp.result_type(*inputs)
+    if reduce != "mean" and not (jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)):
+        raise check.error(names, "a float or an integer type", dtype, TypeError)
     if not jnp.issubdtype(dtype, jnp.integer) or reduce == "mean":
         check.promoted(names, inputs)
     elif dtype not in (jnp.int32, jnp.int64):

@@ -89,3 +89,8 @@ def test_dropping_masking_and_reversing_give_what_building_does(edges):
     assert "sort" not in edit.lower(graph, mask).as_text().replace("indices_are_sorted", "")
     want = jg.Graph.from_edges(receivers, senders, (8, 7), mask=fits & mask)
     assert_identical(real_parts(edit(graph, mask)), real_parts(want))
+
+
+def test_the_error_for_another_type_names_integers_too():
+    with pytest.raises(TypeError, match="segment_max: data needs a float or an integer type, got bool"):
+        jg.segment_max(np.ones(3, bool), np.arange(3), 3)

@@ -192,6 +192,12 @@ def test_an_equinox_layer_without_dropout_is_a_plain_argument(name):
     assert_close(jax.lax.scan(lambda layer, x: (layer, call(layer, x)), layer, X[None])[1][0], want)
 
 
+@both_frameworks
+def test_widths_may_be_lists(framework):
+    assert framework.make("GRU", 4, [5, 2], num_layers=2).design.hidden_features == (5, 2)
+    assert framework.make("SAGEConv", [3, 2], 1).design.in_features == (3, 2)
+
+
 def test_a_traced_mode_is_named():
     with pytest.raises(TypeError, match=r"inference needs to be known while tracing: use eqx\.filter_jit"):
         jax.jit(call)(make(Equinox, "GRU"), X)

@@ -1,5 +1,7 @@
 """The Linen layers, beside the Equinox ones."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +25,7 @@ def named_as(module, f):
 def test_it_stores_and_computes_the_same(name):
     (sizes, options, shapes), twin = LAYERS[name], make(Equinox, name)
     module, is_stochastic = getattr(layers, name)(*sizes[name != "Dropout" :], **options), twin.design.is_stochastic
+    module = pickle.loads(pickle.dumps(module))
     mode = {"deterministic": True} if is_stochastic else {}
     variables = jax.jit(lambda: call(named_as(module, lambda *x: module.init(KEY, *x, **mode)), X))()
     variables = serialization.msgpack_restore(serialization.msgpack_serialize(variables))
