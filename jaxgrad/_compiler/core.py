@@ -14,11 +14,10 @@ import jax.numpy as jnp
 
 from jaxgrad._checks import FLOATS
 from jaxgrad._compiler.axes import Axes, finest, size_of
-from jaxgrad._compiler.jaxprs import Loop
 from jaxgrad._compiler.nodes import BOOL, Node, Nodes, ancestors, reached
 from jaxgrad._compiler.planes import Planes
 from jaxgrad._compiler.program import Call, Unfit, Value, calls_behind, downstream
-from jaxgrad._compiler.split import Split, check_mappable, kernel_calls, split_step
+from jaxgrad._compiler.split import Split, check_mappable, kernel_calls
 
 # The leaf that is true at the last step.
 LAST = "last"
@@ -114,9 +113,8 @@ class Core:
         )
 
 
-def find_core(loop: Loop) -> Core:
+def find_core(split: Split) -> Core:
     """Raises `Unfit`."""
-    split = split_step(loop)
     least = _build(split, kernel_calls(split, greedy=False))
     try:
         most = _build(split, kernel_calls(split, greedy=True))
@@ -194,9 +192,7 @@ def _products_in_turn(order: Sequence[Node]) -> list[list[Node]]:
     while waiting:
         later = reached(order, lambda x: any(y in waiting for y in x.operands))  # noqa: B023
         if len(turns) == 2:
-            raise Unfit(
-                f"{waiting[0].detail.call} is a third product in a row, where two can be fused. Give each layer a scan"
-            )
+            raise Unfit(f"{waiting[0].detail.call} is a third product in a row, where two can be fused")
         turns.append([x for x in waiting if x not in later])
         waiting = [x for x in waiting if x in later]
     return turns

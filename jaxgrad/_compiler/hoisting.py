@@ -1,6 +1,5 @@
 """The parts of a step that XLA runs for all steps at once, before and after the kernel."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +13,6 @@ from jaxgrad._compiler.program import Value, calls_behind, evaluate
 Arrays = dict[Value, Any]
 # From the sources (stacked over time where they vary) and the starts, to the final states and the stacked outputs.
 RunCore = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
-
-# No array that hoisting makes may be larger than both of these: so many bytes, and so many times `xs` and `ys`.
-_CHUNK_BYTES, _GROWTH = 64 << 20, 8
 
 
 def run_around(core: Core, loop: Loop, operands: Sequence[Any], run_core: RunCore) -> list[Any]:
@@ -80,20 +76,3 @@ def _run_counters(core: Core, loop: Loop, fixed: Arrays, carries: Arrays, xs: Ar
     initial = [carries[carry] for carry in chained]
     last, each = jax.lax.scan(step, initial, list(stacked.values()), loop.length, loop.reverse, unroll=8)
     return finals | dict(zip(chained, last, strict=True)), counts | dict(zip(chained, each, strict=True))
-
-
-def steps_a_chunk(core: Core, steps: int) -> int:
-    """How many steps may be hoisted together. The loop itself holds what a step makes for just that step."""
-    split, frame = core.split, core.axes.frame
-
-    def bytes_of(x: Value) -> int:
-        return x.size * x.dtype.itemsize
-
-    made = [y for call in split.calls for y in call.outputs if y in split.varying and y not in core.inside]
-    plane = frame.units * math.prod(f.size for f in (*frame.batch, *frame.groups))
-    streamed = [x for x in (*core.leaves("input"), *core.outputs) if isinstance(x, Value)]
-    largest = max(
-        [1, *map(bytes_of, made), *(plane * math.prod(core.axes.planes(x)) * x.dtype.itemsize for x in streamed)]
-    )
-    allowed = max(_CHUNK_BYTES, _GROWTH * steps * sum(map(bytes_of, (*split.xs, *split.ys))))
-    return min(steps, max(1, allowed // largest))

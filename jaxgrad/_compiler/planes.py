@@ -15,7 +15,6 @@ from jaxgrad._compiler.program import RULES, Call, Unfit, Value, calls_behind
 from jaxgrad._compiler.rules import Rule
 from jaxgrad._compiler.split import Split
 
-_EXACT_INTEGERS = 2**24
 # The leaf that is true at the units of the narrower width.
 WITHIN = "within"
 
@@ -48,7 +47,9 @@ class Planes:
 
     def __getitem__(self, x: Value) -> np.ndarray:
         if x not in self._planes:
-            if x.is_literal and (x.dtype.kind not in "iu" or abs(int(np.asarray(x.known).item())) <= _EXACT_INTEGERS):
+            if x.is_literal and (
+                x.dtype.kind not in "iu" or abs(int(np.asarray(x.known).item())) <= scalars.EXACT_INTEGERS
+            ):
                 self[x] = [self._nodes.literal(x.known, x.dtype)]
             elif self._leaf is None:
                 raise Unfit("a custom derivative closes over an array. Pass the array as an argument")

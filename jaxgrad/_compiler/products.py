@@ -8,32 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgrad._compiler.program import Call, Program, Value, calls_behind, downstream
-
-Rewrite = Callable[[Call, Sequence[Value], Callable[[Value], Value]], Sequence[Value] | None]
+from jaxgrad._compiler.program import Call, Program, Rewrite, Value, calls_behind, downstream, rewritten
 
 
 def tidy_products(program: Program, results: list[Value], carries: list[Value], xs: list[Value]) -> list[Value]:
-    results = _rewritten(program, results, _splitter(program, downstream(calls_behind(results), carries)))
+    results = rewritten(program, results, _splitter(program, downstream(calls_behind(results), carries)))
     calls = calls_behind(results)
-    return _rewritten(program, results, _merger(program, calls, downstream(calls, carries), downstream(calls, xs)))
-
-
-def _rewritten(program: Program, results: list[Value], rewrite: Rewrite) -> list[Value]:
-    new: dict[Value, Value] = {}
-
-    def renew(x: Value) -> Value:
-        for call in calls_behind([x], new.__contains__):
-            inputs = [new.get(y, y) for y in call.inputs]
-            outputs = rewrite(call, inputs, renew)
-            if outputs is None:
-                outputs = (
-                    call.outputs if inputs == list(call.inputs) else program.call(call.equation, inputs, call.origin)
-                )
-            new.update(zip(call.outputs, outputs, strict=True))
-        return new.get(x, x)
-
-    return [renew(x) for x in results]
+    return rewritten(program, results, _merger(program, calls, downstream(calls, carries), downstream(calls, xs)))
 
 
 def _product(call: Call, a: jax.Array, b: jax.Array) -> jax.Array:

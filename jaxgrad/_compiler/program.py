@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
+from jax.extend.source_info_util import user_context
 
 from jaxgrad._compiler import jaxprs
 
@@ -35,6 +36,10 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def is_literal(self) -> bool:
@@ -131,6 +136,27 @@ def downstream(calls: Iterable[Call], sources: Iterable[Value]) -> set[Value]:
     return reached
 
 
+# From a call, its new inputs, and what gives any value's new form, to its new outputs, or `None` to keep it.
+Rewrite = Callable[[Call, Sequence[Value], Callable[[Value], Value]], Sequence[Value] | None]
+
+
+def rewritten(program: Program, results: list[Value], rewrite: Rewrite) -> list[Value]:
+    new: dict[Value, Value] = {}
+
+    def renew(x: Value) -> Value:
+        for call in calls_behind([x], new.__contains__):
+            inputs = [new.get(y, y) for y in call.inputs]
+            outputs = rewrite(call, inputs, renew)
+            if outputs is None:
+                outputs = (
+                    call.outputs if inputs == list(call.inputs) else program.call(call.equation, inputs, call.origin)
+                )
+            new.update(zip(call.outputs, outputs, strict=True))
+        return new.get(x, x)
+
+    return [renew(x) for x in results]
+
+
 def evaluate(results: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
     arrays = dict(given)
 
@@ -138,7 +164,7 @@ def evaluate(results: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
         return arrays.get(x, x.known)
 
     for call in calls_behind(results, given.__contains__):
-        arrays = (
-            dict(zip(call.outputs, jaxprs.bind(call.equation, [read(x) for x in call.inputs]), strict=True)) | arrays
-        )
+        with user_context(call.origin.source_info.traceback):
+            outputs = jaxprs.bind(call.equation, [read(x) for x in call.inputs])
+        arrays = dict(zip(call.outputs, outputs, strict=True)) | arrays
     return [read(x) for x in results]

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgrad._checks import FLOATS
-from jaxgrad._compiler.nodes import ARITHMETIC, BOOL, DECISIONS, LOGIC, Node, Nodes
-from jaxgrad._compiler.program import Call, Program, Value, calls_behind
+from jaxgrad._compiler.nodes import ARITHMETIC, BOOL, DECISIONS, LOGIC, Node, Nodes, ancestors
+from jaxgrad._compiler.program import Call, Program, Unfit, Value, calls_behind
 
 # These change a type or a name, or sum what the packing of the operands sums in any case.
 IDENTITIES = ("copy", "copy_p", "name", "pvary", "psum_invariant", "sharding_constraint", "reshard")
@@ -18,10 +18,14 @@ _OTHERS = ("add_any", "convert_element_type", "integer_pow", "one_minus_square",
 _NAMES = {*ARITHMETIC, *DECISIONS, *LOGIC, *IDENTITIES, *_OTHERS}
 _ON_BOOLS = ("and", "or", "xor", "not", "eq", "ne", "select_n", "convert_element_type", "stop_gradient", *IDENTITIES)
 _ON_INTEGERS = ("select_n", "convert_element_type", "stop_gradient", "eq", "ne", "lt", "le", "gt", "ge", *IDENTITIES)
+# How large the result of arithmetic on integers can be, given how large its operands can.
+_GROWTH: dict[str, Callable[..., Any]] = {"add": sum, "sub": sum, "mul": math.prod}
+_GROWTH |= dict.fromkeys(("neg", "abs", "max", "min", "select", "number", "narrow", "stop_gradient"), max)
+EXACT_INTEGERS = 2**24  # in float32
 
 
 def is_elementwise(call: Call) -> bool:
-    """Integers count only as choices among small literals, as `where(spike, 1, 0)` makes, so floats can hold them."""
+    """Integers come only from truths and literals, as in `1 - spike`, so that floats can hold them."""
     if call.name not in _NAMES or call.options.get("accuracy"):
         return False
     types = [x.dtype for x in (*call.inputs, *call.outputs)]
@@ -33,7 +37,7 @@ def is_elementwise(call: Call) -> bool:
         return not (types[0] in FLOATS and types[1].kind == "i")
     if types[0] in FLOATS:
         return _has_plain_rule(call.name, len(call.inputs)) if call.name in ARITHMETIC else call.name not in LOGIC
-    return call.name in (_ON_BOOLS if types[0] == BOOL else _ON_INTEGERS)
+    return call.name in (_ON_BOOLS if types[0] == BOOL else (*_ON_INTEGERS, *_GROWTH))
 
 
 def _has_plain_rule(op: str, count: int) -> bool:
@@ -59,7 +63,22 @@ def apply(nodes: Nodes, call: Call, *operands: Node, floats: Any = None) -> Node
         return make("mul", make("add", one, x), make("sub", one, x))
     if name == "round" and call.options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         return make("round_to_even", x)
+    if dtype.kind == "i":
+        return _integer_arithmetic(nodes, call, operands)
     return make("add" if name == "add_any" else name, *operands)
+
+
+def _integer_arithmetic(nodes: Nodes, call: Call, operands: Sequence[Node]) -> Node:
+    largest: dict[Node, float] = {}
+    for x in ancestors(operands, lambda x: x.dtype == BOOL):
+        if x.op == "literal" or x.dtype == BOOL:
+            largest[x] = 1 if x.dtype == BOOL else abs(x.detail)
+        else:
+            largest[x] = _GROWTH[x.op](largest[y] for y in x.operands) if x.op in _GROWTH else math.inf
+    if not _GROWTH[call.name](largest[x] for x in operands) <= EXACT_INTEGERS:
+        raise Unfit(f"{call} can make an integer too large for the kernel's floats. Keep to floats")
+    result = nodes.make(call.name, *operands)
+    return nodes.make("add", result, nodes.literal(0, result.dtype))  # since no integer is −0
 
 
 def convert(nodes: Nodes, x: Node, dtype: Any) -> Node:

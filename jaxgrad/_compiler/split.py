@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from jaxgrad._checks import FLOATS
+from jaxgrad._compiler.choices import choose_by_truth
 from jaxgrad._compiler.jaxprs import Loop
 from jaxgrad._compiler.nodes import ARITHMETIC, BOOL, DECISIONS, LOGIC
 from jaxgrad._compiler.products import tidy_products
@@ -31,6 +32,7 @@ _ADVICE = {
     "dynamic_slice": "Write the choice as a product with a constant matrix",
     "dynamic_update_slice": "Return what is collected as the step's output",
     "scatter": "Return what is collected as the step's output, or choose with `jnp.where`",
+    "scatter-add": "Add an array that is zero elsewhere, or cut the gates apart first",
 }
 
 
@@ -74,7 +76,7 @@ def split_step(loop: Loop) -> Split:
     constants, carries, xs = loop.split(inputs)
     results = program.inline(loop.body, inputs)
     _check_types([*inputs, *(y for call in calls_behind(results) for y in call.outputs)])
-    results = tidy_products(program, results, carries, xs)
+    results = tidy_products(program, choose_by_truth(program, results), carries, xs)
     nexts, calls = results[: loop.carries], calls_behind(results)
 
     states = [i for i, carry in enumerate(carries) if jnp.issubdtype(carry.dtype, jnp.floating)]

@@ -24,7 +24,7 @@ from jaxgrad._transforms.explicit_axes import on_one_mesh, with_automatic_axes
 from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
 
-_FEWEST_STEPS = 9  # XLA runs fewer in about as many launches
+FEWEST_STEPS = 9  # XLA runs fewer in about as many launches
 
 
 class _Packed(NamedTuple):
@@ -59,9 +59,7 @@ class FusedScan(Operation):
     def prefers_reference(self, platform: Platform, inputs: Any) -> bool:
         """Sums without a product would take a launch each, as they do in XLA."""
         return (
-            platform != "cuda"
-            or self.loop.length < _FEWEST_STEPS
-            or (self.core.has_exchange and not self.core.products)
+            platform != "cuda" or self.loop.length < FEWEST_STEPS or (self.core.has_exchange and not self.core.products)
         )
 
     def differentiated(self, perturbed: Any) -> Self:

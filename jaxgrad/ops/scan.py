@@ -12,14 +12,14 @@ from jax.extend.core import JaxprEqn
 from jaxgrad._arrays import usual_promotion
 from jaxgrad._checks import Checks
 from jaxgrad._compiler import jaxprs
-from jaxgrad._compiler.core import Core, find_core
+from jaxgrad._compiler.chains import Chain
+from jaxgrad._compiler.chunks import by_chunks, hoisted_bytes
 from jaxgrad._compiler.finding import holds_scan, run_with, scans_in
-from jaxgrad._compiler.hoisting import steps_a_chunk
+from jaxgrad._compiler.fitting import fit
 from jaxgrad._compiler.jaxprs import Loop
-from jaxgrad._compiler.program import Unfit
 from jaxgrad._ffi import devices
 from jaxgrad._ffi.rnn import force_schedule
-from jaxgrad._ffi.scan import FusedScan
+from jaxgrad._ffi.scan import FEWEST_STEPS, FusedScan
 from jaxgrad._transforms.folding import call_refolding
 from jaxgrad._transforms.implementation import Implementation, resolve
 from jaxgrad._transforms.operation import apply
@@ -104,7 +104,7 @@ def explain_scans(fn: Callable[..., Any], *arguments: Any, **keywords: Any) -> R
     reasons: dict[JaxprEqn, str | None] = {}
 
     def examine(equation: JaxprEqn, loop: Loop, operands: list[Any]) -> Sequence[Any]:
-        found = _core_or_reason(loop)
+        found = fit(loop)
         reasons[equation] = found if isinstance(found, str) else None
         return jaxprs.bind(equation, operands)
 
@@ -139,77 +139,39 @@ def _with_fused_scans(check: Checks, implementation: Implementation, run: Callab
         return [x for x in found if isinstance(x, jax.Array)]
 
     def run_scan(equation: JaxprEqn, loop: Loop, operands: list[Any]) -> Sequence[Any]:
-        found = _core_or_reason(loop)
-        if isinstance(found, Core):
-            return _fused(FusedScan(loop, found, force_schedule.value), implementation, *operands)
-        if implementation == "kernel":
+        found = fit(loop)
+        if isinstance(found, str) and implementation == "kernel":
             raise ValueError(f"{check.op}: the scan at {jaxprs.user_line(equation)} cannot be fused, because {found}.")
-        return jaxprs.bind(equation, operands)
+        if isinstance(found, str) or (implementation is None and loop.length < FEWEST_STEPS):
+            return jaxprs.bind(equation, operands)
+        return _fused(force_schedule.value, implementation, loop, *operands)
 
     with jax.disable_jit(False):
         results = iter(run_with(run_scan, jax.make_jaxpr(traced)()))
     return jax.tree.unflatten(tree, [jnp.asarray(next(results)) if x is None else x for x in leaves])
 
 
-def _core_or_reason(loop: Loop) -> Core | str:
-    if not isinstance(loop.length, int):
-        return "its length is symbolic"
-    return _analysed(dataclasses.replace(loop, length=1, reverse=False, unroll=1, time_major=True))
-
-
-@functools.lru_cache
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 @usual_promotion()
-def _analysed(loop: Loop) -> Core | str:
-    try:
-        return find_core(loop)
-    except Unfit as reason:
-        return str(reason)
+def _fused(schedule: str, implementation: Implementation, loop: Loop, *operands: jax.Array) -> Sequence[jax.Array]:
+    found, run_fused = fit(loop), functools.partial(_fused, schedule, implementation)
+    assert not isinstance(found, str)
+    if loop.length == 0:
+        return loop.run(*operands)
+    if isinstance(found, Chain):
+        return by_chunks(functools.partial(found.run, run_fused), loop, found.split, found.passed_bytes, *operands)
 
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-@usual_promotion()
-def _fused(op: FusedScan, implementation: Implementation, *operands: jax.Array) -> Sequence[jax.Array]:
-    def refold(axes: Sequence[int | None], *operands: jax.Array) -> Sequence[jax.Array] | None:
-        """`vmap` of the plain loop is a loop with a wider step, which is compiled in its turn."""
-        jaxpr = jax.make_jaxpr(jax.vmap(op.loop.run, tuple(axes)))(*operands)
-        (loop,) = (Loop.of(equation, jaxpr.eqns) for equation in jaxpr.eqns if equation.primitive.name == "scan")
-        if isinstance(core := _core_or_reason(loop), str):
-            return None
-        wider = FusedScan(loop, core, op.schedule)
-        return run_with(lambda _, __, operands: _fused(wider, implementation, *operands), jaxpr, *operands)
-
-    if op.loop.length == 0:
-        return op.loop.run(*operands)
-    return call_refolding(functools.partial(_by_chunks, op, implementation), refold, operands)
-
-
-def _by_chunks(op: FusedScan, implementation: Implementation, *operands: jax.Array) -> list[jax.Array]:
-    loop = op.loop
-    constants, carry, xs = loop.split(operands)
-
-    def run(steps: int, carry: list[jax.Array], xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        operands = [*constants, *carry, *xs]
+    def run(loop: Loop, *operands: jax.Array) -> Sequence[jax.Array]:
         inputs = [x if jnp.issubdtype(x.dtype, jnp.floating) else None for x in operands]
         others = [x if y is None else None for x, y in zip(operands, inputs, strict=True)]
-        results = apply(
-            dataclasses.replace(op, loop=dataclasses.replace(loop, length=steps)), implementation, inputs, others
-        )
-        return results[: loop.carries], results[loop.carries :]
+        return apply(FusedScan(loop, found, schedule), implementation, inputs, others)
 
-    steps = steps_a_chunk(op.core, loop.length)
-    if steps == loop.length:
-        carry, ys = run(steps, carry, xs)
-        return [*carry, *ys]
+    def refold(axes: Sequence[int | None], *operands: jax.Array) -> Sequence[jax.Array] | None:
+        """`vmap` of the plain loop is a loop with a wider step, which is compiled in its turn."""
+        jaxpr = jax.make_jaxpr(jax.vmap(loop.run, tuple(axes)))(*operands)
+        (wider,) = (Loop.of(equation, jaxpr.eqns) for equation in jaxpr.eqns if equation.primitive.name == "scan")
+        if isinstance(fit(wider), str):
+            return None
+        return run_with(lambda _, __, operands: run_fused(wider, *operands), jaxpr, *operands)
 
-    chunks, odd = divmod(loop.length, steps)
-    # The odd steps come last, which in reverse is at the start.
-    even, rest = (
-        (slice(odd, None), slice(odd)) if loop.reverse else (slice(chunks * steps), slice(chunks * steps, None))
-    )
-    cut = [x[even].reshape(chunks, steps, *x.shape[1:]) for x in xs]
-    carry, ys = jax.lax.scan(functools.partial(run, steps), carry, cut, chunks, loop.reverse)
-    ys = [jax.lax.collapse(y, 0, 2) for y in ys]
-    if odd:
-        carry, last = run(odd, carry, [x[rest] for x in xs])
-        ys = [jnp.concatenate(pair[:: -1 if loop.reverse else 1]) for pair in zip(ys, last, strict=True)]
-    return [*carry, *ys]
+    return call_refolding(functools.partial(by_chunks, run, loop, found.split, hoisted_bytes(found)), refold, operands)

@@ -52,6 +52,11 @@ def check_cell(name, kind="float32", reverse=False, **sizes):
         assert_like_lax_scan(run, (weights, states, floats), kind)
 
 
+def kernels(f, *arguments, platform=None):
+    lowered = jax.jit(f).trace(*arguments).lower(lowering_platforms=platform and (platform,))
+    return lowered.as_text().count("@jaxgrad_scan(")
+
+
 def assert_compiles_for_cuda(f, arguments):
     """With no GPU, that is for sm_80."""
     if HAS_CUDA:

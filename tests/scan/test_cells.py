@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compare import SCHEDULES, assert_compiles_for_cuda, assert_like_lax_scan, check_cell, forced, program
-from helpers import assert_close, assert_identical, pull_back
+from helpers import assert_close, assert_identical, normal, pull_back
 from steps import CELLS, make, norm
 
 import jaxgrad as jg
@@ -167,3 +167,33 @@ def test_a_norm_of_values_far_from_zero_is_as_accurate_as_its_formula():
     ours, theirs = (np.linalg.norm(run(name, np.float32) - exact) for name in ("kernel", "reference"))
     assert ours < 2 * theirs
     assert_close(run("kernel", np.float32), exact, 1e-3)
+
+
+def test_arithmetic_on_truths():
+    def run(v, xs, implementation):
+        def step(v, x):
+            sign = 2 * (v > 0) - 1
+            level = jnp.maximum(abs(-sign - (v > 0.5)), 1)
+            return v * (1 - (v > 1)) / level + x + 0.1 * sign + jnp.arctan2(-1 * (v > 9), -1.0) / 9, level / 2
+
+        return jg.scan(step, v, xs, implementation=implementation)
+
+    v, *xs = normal(np.random.default_rng(0), 7, 3, 19)
+    assert_like_lax_scan(run, (v, np.stack(xs)))
+
+
+def test_cond_and_switch_under_vmap():
+    rng = np.random.default_rng(0)
+    resets, modes = rng.random((3, 6)) < 0.3, rng.integers(-1, 4, (3, 6))
+
+    def sequence(w, xs, resets, modes):
+        def step(h, x):
+            h = jax.lax.cond(x[1], jnp.zeros_like, lambda h: h, h)
+            return jax.lax.switch(x[2], [jnp.tanh, jnp.sin, jnp.cos], h @ w + x[0]), h
+
+        return jax.lax.scan(step, xs[0], (xs, resets, modes))
+
+    def run(w, xs, implementation):
+        return jg.fuse_scans(jax.vmap(sequence, (None, 0, 0, 0)), implementation=implementation)(w, xs, resets, modes)
+
+    assert_like_lax_scan(run, (normal(rng, 19, 19, scale=0.2), normal(rng, 3, 6, 19)))

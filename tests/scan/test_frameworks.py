@@ -182,6 +182,18 @@ def test_haiku(name):
     check(model.apply, jax.eval_shape(model.init, KEY, X), X)
 
 
+def test_a_haiku_stack_with_skip_connections():
+    hk = pytest.importorskip("haiku", exc_type=ImportError)
+
+    @hk.without_apply_rng
+    @hk.transform
+    def model(x):
+        core = hk.deep_rnn_with_skip_connections([hk.LSTM(HIDDEN), hk.GRU(7), hk.LSTM(HIDDEN)])
+        return hk.dynamic_unroll(core, x, core.initial_state(3), time_major=False)
+
+    check(model.apply, jax.eval_shape(model.init, KEY, X), X)
+
+
 @pytest.mark.parametrize(("name", "options"), [("LSTM", {}), ("GRU", {}), ("GRU", {"reset_after": False})])
 @pytest.mark.parametrize("masked", [False, True])
 def test_keras(name, options, masked):

@@ -29,6 +29,7 @@ BINARY = [
     lambda x, y: x / (1 + y**2),
     lambda x, y: jnp.where(y > 0.05, x, 0.5 * y),
     lambda x, y: soft_spike(x, y**2),
+    lambda x, y: x * (1 - (x + y > 0.21)) + (2 * (x > 0.11) - 1) / 9,
     lambda x, y: jnp.arctan2(x, 1 + y**2),
 ]
 ACROSS_UNITS = [
@@ -115,14 +116,24 @@ def random_scan(seed):
         ys = [any_value(), (any_value() @ w["down"]).sum(-1), any_value() * pick(outside), index, any_value() > 0.123]
         return (nexts, index + 2, key), [y for y in ys if choose(2)]
 
+    def stack(w, carry, x):
+        (layers, index, key), (x, done), nexts, ys = carry, x, [], []
+        for states in layers:
+            (states, index, key), own = step(w, (states, index, key), (x, done))
+            x = x | {"units": x["units"] + jnp.concatenate([states[0], states[-1]], -1) / 2}
+            nexts.append(states)
+            ys.append(own)
+        return (nexts, index, key), ys
+
     def f(weights, states, xs, implementation):
         initial = states, 3, jax.random.key(seed)
         (states, index, key), ys = jg.scan(
-            functools.partial(step, weights), initial, (xs, done), reverse=reverse, implementation=implementation
+            functools.partial(stack, weights), initial, (xs, done), reverse=reverse, implementation=implementation
         )
         return jax.tree.map(lambda x: x.astype(float), (states, index, jax.random.key_data(key), ys))
 
-    return f, (weights, [draw(*batch, hidden) for _ in range(count)], xs), not has_unsupported
+    states = [[draw(*batch, hidden) for _ in range(count)] for _ in range(1 + (seed % 6 == 5))]
+    return f, (weights, states, xs), not has_unsupported
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXGRAD_TEST_STEPS", "24"))))

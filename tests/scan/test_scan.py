@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import assert_like_lax_scan, check_cell
+from compare import assert_like_lax_scan, check_cell, kernels
 from helpers import assert_close, assert_identical, normal
 
 import jaxgrad as jg
-from jaxgrad._compiler import binaries, hoisting, scalars
+from jaxgrad._compiler import binaries, chunks, scalars
 from jaxgrad._ffi import library
 
 RNG = np.random.default_rng(0)
@@ -26,11 +26,6 @@ H100 = library.native.DeviceLimits(132, 227 << 10, [0, 0, 66, 39, 30, 22, 17, 15
 
 def plain(w, h, xs, scan=jax.lax.scan):
     return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, h, xs)[1]
-
-
-def kernels(f, *arguments, platform=None):
-    lowered = jax.jit(f).trace(*arguments).lower(lowering_platforms=platform and (platform,))
-    return lowered.as_text().count("@jaxgrad_scan(")
 
 
 @jax.custom_jvp
@@ -50,6 +45,7 @@ UNFIT = {
     "`reduce_sum` at .* across single units or sequences": lambda h, _: (h - h.mean(0)) @ W,
     "`dot_general` at .* a third product": lambda h, _: jnp.sin(jnp.sin(h @ W) @ W) @ W,
     "`dot_general` at .* changes from step to step": lambda h, x: h @ (x.T @ x),
+    "`mul` at .* integer too large": lambda h, _: h + ((h > 0) + 5000) * ((h > 1) + 5000) / 1e9,
     "`softened` at .* more than single units": lambda h, _: softened(h),
 }
 
@@ -178,12 +174,12 @@ def test_no_steps():
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_step_that_makes_something_large_goes_by_chunks(reverse, monkeypatch):
-    monkeypatch.setattr(hoisting, "_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1 << 20)
     wide, xs = normal(RNG, 2000), normal(RNG, 203, 3, 20)
 
     def run(wide, h, xs, implementation):
         def step(h, x):
-            return (jnp.tanh(h @ W + jnp.sort(x[..., None] * wide)[..., -1] / 4),) * 2
+            return (jnp.tanh(h @ W + (jnp.sin(x[..., None] * wide) @ wide) / 1000),) * 2
 
         return jg.scan(step, h, xs, reverse=reverse, implementation=implementation)
 
