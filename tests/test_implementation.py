@@ -63,6 +63,28 @@ def test_the_schedule_fits_every_gpu(gpus, answers, handler):
     assert f"@jaxgrad_{handler}(" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.parametrize(
+    ("x", "weights", "is_kernel"),
+    [
+        ((16, 4096, 1024), (1024, 4), True),
+        ((16, 4096, 1024), (1024, 2), True),
+        ((16, 4096, 1024), (16, 4096, 1024, 4), True),
+        ((64, 512, 1024), (64, 512, 16, 3), True),
+        ((8192, 4, 400), (8, 7), True),
+        ((8192, 4, 400), (8, 4), False),
+        ((256, 4096, 24), (1, 4), False),
+        ((64, 512, 999), (37, 2), False),
+        ((64, 512, 1000), (64, 512, 200, 2), False),
+        ((64, 512, 903), (64, 512, 3, 4), False),
+    ],
+)
+def test_awkward_convolutions_take_the_reference_on_a_gpu(gpus, x, weights, is_kernel):
+    gpus(LARGE)
+    op = jg.dynamic_conv if len(weights) > 2 else jg.lightweight_conv
+    traced = jax.jit(op).trace(*(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (x, weights)))
+    assert ("@jaxgrad_conv" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_kernel
+
+
 def test_the_default_can_be_set_and_is_part_of_the_cache_key():
     def calls_kernel(f):
         return "@jaxgrad_rnn_backward" in f.lower(X).as_text()

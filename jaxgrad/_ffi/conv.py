@@ -10,6 +10,7 @@ from jaxgrad._arrays import Arrays, roomy, spread
 from jaxgrad._ffi.conv_call import Call
 from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.dropout import NOISE, noise_operands
+from jaxgrad._ffi.library import native
 from jaxgrad._transforms.batching import Kernel
 from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
@@ -18,6 +19,7 @@ from jaxgrad.reference.conv import Constants, Inputs, Options
 from jaxgrad.reference.dropout import strides_of
 
 _ROWS = (None, "heads")
+_HOST_PACED_ELEMENTS = 2**22  # with fewer, either way takes as long as its launches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,22 @@ class Convolution(Built, Operation):
     @property
     def name(self) -> str:
         return "dynamic_conv" if len(self.options.mask_shape) > 2 else "lightweight_conv"
+
+    def prefers_reference(self, platform: Platform, inputs: Inputs) -> bool:
+        """With few taps, XLA is faster on large inputs that leave most lanes or steps of a block idle."""
+        channels, (heads, taps) = inputs.x.shape[-1], self.options.mask_shape[-2:]
+        if platform != "cuda" or taps > reference.FEW_TAPS or inputs.x.size < _HOST_PACED_ELEMENTS:
+            return False
+        schedule = native.conv_schedule(
+            self._is_dynamic, inputs.x.dtype.itemsize, heads, channels // heads, taps, False
+        )
+        has_narrow_lanes = (channels // heads if self._is_dynamic else channels) % 4 != 0
+        return (
+            schedule == native.ConvSchedule.direct
+            or self.options.steps <= 16
+            or channels <= 32
+            or (has_narrow_lanes and taps < reference.FEW_TAPS)
+        )
 
     def reference(self, inputs: Inputs, constants: Constants) -> jax.Array:
         return reference.convolve(inputs, constants, self.options)

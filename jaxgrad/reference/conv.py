@@ -1,6 +1,7 @@
 """Dynamic and lightweight convolution, as a sum of shifted slices."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 
 from jaxgrad._arrays import live_steps, wide
 from jaxgrad.reference.dropout import Noise, dropout
+
+FEW_TAPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,29 +46,39 @@ def convolve(inputs: Inputs, constants: Constants, options: Options) -> jax.Arra
 
     limits = jnp.array([0, count, steps]) if constants.bounds is None else constants.bounds
     first, end, length = jnp.unstack(limits[..., None, None, None], axis=-4)
-    time = jnp.arange(steps)[:, None, None]
+    time, index = jnp.arange(steps)[:, None, None], jnp.arange(count)[:, None, None]
     live = time < length
     uncut: Any = True if constants.resets is None else uncut_taps(constants.resets, count, taps, padding)
 
-    if filters.ndim > 2:
-        filters = jnp.where(live, filters, 0)
+    rows = x.reshape(*batch, count, heads, channels // heads)
+    if constants.bounds is not None:
+        rows = jnp.where((index >= first) & (index < end), rows, 0)
+        filters = jnp.where(live, filters, 0) if filters.ndim > 2 else filters
+    rows = jnp.pad(rows, [(0, 0)] * len(batch) + [(padding, steps + taps - 1 - padding - count), (0, 0), (0, 0)])
+
     if options.renormalize:
         source = time + jnp.arange(taps) - padding
         filters = jnp.where(((source >= first) & (source < end) & uncut) | ~live, filters, -jnp.inf)
     if options.softmax:
-        filters = jax.nn.softmax(filters, axis=-1)
+        filters = _softmax(filters)
     filters = dropout(filters, constants.noise, options.mask_shape)
-
-    index = jnp.arange(count)[:, None, None]
-    rows = jnp.where((index >= first) & (index < end), x.reshape(*batch, count, heads, channels // heads), 0)
-    rows = jnp.pad(rows, [(0, 0)] * len(batch) + [(padding, steps + taps - 1 - padding - count), (0, 0), (0, 0)])
 
     def seen(tap: int) -> jax.Array:
         shifted = rows[..., tap : tap + steps, :, :]
         return shifted if constants.resets is None else jnp.where(uncut[..., tap, None], shifted, 0)
 
-    sums: Any = sum(filters[..., k, None] * seen(k) for k in range(taps))
+    sums: Any = sum(weight * seen(k) for k, weight in enumerate(jnp.split(filters, taps, -1)))
     return finish(sums.reshape(*batch, steps, channels), x, bias, constants.bounds, options).astype(inputs.x.dtype)
+
+
+def _softmax(filters: jax.Array) -> jax.Array:
+    """A few taps go one by one, which XLA fuses with what follows. A reduction would take kernels of its own."""
+    if filters.shape[-1] > FEW_TAPS:
+        return jax.nn.softmax(filters)
+    taps = jnp.split(filters, filters.shape[-1], -1)
+    highest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, taps))
+    powers = [jnp.exp(tap - highest) for tap in taps]
+    return jnp.concatenate([power / sum(powers[1:], powers[0]) for power in powers], -1)
 
 
 def from_basis(weights: jax.Array, basis: jax.Array, bounds: jax.Array | None) -> jax.Array:
