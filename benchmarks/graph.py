@@ -114,7 +114,8 @@ def building_cases() -> Iterator[Case]:
 
     def ours(senders: jax.Array, receivers: jax.Array, mask: jax.Array, x: jax.Array) -> jax.Array:
         return three_sums(
-            functools.partial(jg.send_u_recv, jg.Graph.from_edges(senders, receivers, len(x), mask=mask)), x
+            functools.partial(jg.send_u_recv, jg.Graph.from_edges(senders, receivers, len(x), mask=mask, mode="drop")),
+            x,
         )
 
     def xla(senders: jax.Array, receivers: jax.Array, mask: jax.Array, x: jax.Array) -> jax.Array:

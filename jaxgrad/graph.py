@@ -273,9 +273,17 @@ def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: 
 
 def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
     # As unsigned, a masked edge sorts last.
-    _, ids = jax.lax.sort_key_val(own.astype(jnp.uint32), jnp.arange(own.size, dtype=jnp.int32))
-    counts = jnp.zeros_like(own, shape=nodes + 1).at[own + 1].add((own >= 0).astype(jnp.int32))
-    return Index(jnp.cumsum(counts, dtype=jnp.int32), other[ids], ids)
+    keys, ids = own.astype(jnp.uint32), jnp.arange(own.size, dtype=jnp.uint32)
+    is_static = isinstance(own.size, int) and isinstance(nodes, int)
+    if is_static and (nodes + 1) << (bits := own.size.bit_length()) <= 2**32:
+        words = jax.lax.sort(keys << bits | ids, is_stable=False)  # which is quicker than pairs
+        keys, ids = words >> bits, words & (1 << bits) - 1
+    else:
+        keys, ids = jax.lax.sort_key_val(keys, ids)
+    # A search takes fewer kernels than counting, and no scatter.
+    method = "scan_unrolled" if is_static else "sort"
+    offsets = jnp.searchsorted(keys, jnp.arange(nodes + 1, dtype=jnp.uint32), method=method)
+    return Index(offsets.astype(jnp.int32), other[ids], ids.astype(jnp.int32))
 
 
 def _add_self_loops(graph: Graph) -> Graph:

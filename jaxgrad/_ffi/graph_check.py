@@ -11,6 +11,8 @@ from jaxgrad._arrays import vary_together
 from jaxgrad._ffi import devices, library
 from jaxgrad._transforms.platforms import Platform, by_platform
 
+_NO_EDGE = np.uint32(2**32 - 1)
+
 
 def is_out_of_range(low: jax.Array, high: jax.Array | None, count: int) -> jax.Array:
     """As unsigned, a negative index is past every count."""
@@ -26,12 +28,15 @@ def find_bad_index(words: Any, mask: jax.Array | None, counts: tuple[int, int], 
         high = jnp.where(low < 0, np.uint32(2**32 - 1), np.uint32(0)) if high is None else high
         low = low.astype(jnp.uint32)
         bad = is_out_of_range(low, high, counts[side]) & (True if mask is None else mask)
-        edge = jnp.argmax(bad)
-        first = jnp.arange(bad.size) == edge
-        low, high = (jnp.where(first, word, 0).sum(dtype=jnp.uint32) for word in (low, high))
+        places = jnp.where(bad, jnp.arange(bad.size, dtype=jnp.uint32), _NO_EDGE)
+        edge, low, high = jax.lax.reduce((places, low, high), (_NO_EDGE,) * 3, _earlier, (0,))
         fields = (side + 1, edge, counts[side], signed[side] & (high >> 31 == 1), low, high)
-        report = jnp.where(bad.any(), jnp.stack([jnp.asarray(field).astype(jnp.uint32) for field in fields]), report)
+        report = jnp.where(edge != _NO_EDGE, jnp.stack([jnp.asarray(x).astype(jnp.uint32) for x in fields]), report)
     return report
+
+
+def _earlier(first: Any, second: Any) -> Any:
+    return tuple(jnp.where(first[0] < second[0], *pair) for pair in zip(first, second, strict=True))
 
 
 def describe_report(report: np.ndarray) -> str | None:

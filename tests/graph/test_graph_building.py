@@ -160,3 +160,17 @@ def test_a_bad_index_on_one_shard_is_raised_by_all(way):
         (jax.errors.JaxRuntimeError, ValueError), match=r"senders\[1\] needs an index in \[0, 4\), got 17"
     ):
         f(place(senders)).block_until_ready()
+
+
+@pytest.mark.parametrize("nodes", [5, 2**22 - 1, 2**22], ids=["few", "just in a word", "in pairs"])
+def test_the_index_is_a_stable_sort(nodes):
+    rng = np.random.default_rng(0)
+    receivers, mask = nodes - 1 - rng.integers(0, 5, 1000), rng.random(1000) < 0.8
+    index = jg.Graph.from_edges(np.arange(1000), receivers, (1000, nodes), mask=mask).by_receiver
+    assert_identical(index.ids, np.argsort(np.where(mask, receivers, nodes), kind="stable"))
+    assert_identical(np.diff(index.offsets, prepend=0), np.bincount(receivers[mask] + 1, minlength=nodes + 1))
+
+
+def test_building_takes_no_scatter():
+    traced = jax.jit(lambda ids: jg.Graph.from_edges(ids, ids, 9, mode="drop")).trace(np.arange(20))
+    assert "scatter" not in traced.lower(lowering_platforms=("cuda",)).as_text()
