@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
@@ -10,7 +11,7 @@
 #include "conv/plan.h"
 #include "graph/pair_attention.h"
 #include "handlers.h"
-#include "rnn/planner.h"
+#include "rnn/tuning.h"
 
 namespace nb = nanobind;
 
@@ -93,6 +94,22 @@ void define_rnn_plans(nb::module_& m) {
   });
 }
 
+// For tools/fit_costs.py.
+void define_rnn_costs(nb::module_& m) {
+  using namespace rnn;
+  nb::class_<Costs> costs(m, "Costs");
+  nb::list names;
+#define JAXGRAD_FIELD(name, value) costs.def_rw(#name, &Costs::name), names.append(#name);
+  JAXGRAD_COSTS(JAXGRAD_FIELD)
+#undef JAXGRAD_FIELD
+  costs.def(nb::init<>()).attr("names") = names;
+  m.def("candidates", candidates);
+  m.def("microseconds", [](const Problem& problem, const Plan& plan, const Costs& costs) {
+    const double rounds = plan.microseconds / persistent_microseconds(problem, plan);
+    return rounds * persistent_microseconds(problem, plan, costs);
+  });
+}
+
 void define_conv_plans(nb::module_& m) {
   using namespace conv;
   nb::enum_<Schedule>(m, "ConvSchedule")
@@ -114,6 +131,7 @@ NB_MODULE(_native, m) {
   m.def("handlers", jaxgrad::handlers);
   jaxgrad::define_device(m);
   jaxgrad::define_rnn_plans(m);
+  jaxgrad::define_rnn_costs(m);
   jaxgrad::define_conv_plans(m);
   m.attr("pair_depths") = nb::make_tuple(jaxgrad::graph::kLeastPairDepth, jaxgrad::graph::kMostPairDepth);
 }

@@ -1,4 +1,4 @@
-// Times the likeliest plans of recurrent sweeps, as CSV, to fit src/rnn/tuning.h to a GPU.
+// Times the likeliest plans of recurrent sweeps, as lines of JSON for tools/fit_costs.py.
 // Build it with `make tools`. Usage: time_plans <plans each> <batch> <hidden> ...
 #include <cstdio>
 #include <cstdlib>
@@ -24,6 +24,8 @@ __global__ void fill(T* data) {
 void check(Failure failure) {
   if (failure) fprintf(stderr, "%s\n", failure), exit(1);
 }
+
+const char* json(bool truth) { return truth ? "true" : "false"; }
 
 // Buffer `index` of a few that are each large enough for any argument, full of small numbers.
 template <class T>
@@ -73,13 +75,14 @@ void report(const DeviceLimits& device, int most, int batch, int hidden) {
   int rank = 0;
   for (const Plan& p : candidates(problem, device)) {
     if (++tilings[{p.schedule, p.units, p.split, p.slices, p.width, p.helpers}] > kTilingsEach) continue;
-    const auto time = [&](int steps) { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
-    const float few = lesser(time(kFewSteps), time(kFewSteps)),
-                step = (time(kManySteps) - few) / (kManySteps - kFewSteps);
-    printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.1f,%.3f\n", Cell::kGates, problem.carried,
-           int(sizeof(T)), kBackward, batch, hidden, rank, p.schedule == Schedule::kGrid, p.blocks, p.units, p.slices,
-           p.width, p.helpers, p.operand_slots, p.split, p.row_warps, p.depth_warps, p.row_panels, p.depth_panels,
-           int(p.teams_a_launch), p.shared_bytes, few - kFewSteps * step, step);
+    for (const int steps : {kFewSteps, kManySteps}) {
+      const auto time = [&] { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
+      // The arguments of `Problem`, in order.
+      printf(R"({"problem": [1, %d, %d, %d, %d, %d, %d, %d, %s, false, %s], "plan": "%s", "microseconds": %.2f})"
+             "\n",
+             batch, steps, hidden, problem.sums, problem.sent, problem.carried, problem.element_bytes, json(kBackward),
+             json(problem.fits_helpers), describe(p).c_str(), lesser(time(), time()));
+    }
     if (++rank == most) return;
   }
 }
@@ -97,11 +100,9 @@ int main(int count, char** words) {
   using namespace jaxgrad::rnn;
   DeviceLimits device;
   check(jaxgrad::cuda::device_limits(-1, device));
-  for (int resident : device.clusters) fprintf(stderr, "%d ", resident);
-  fprintf(stderr, "clusters of each size\n");
-  puts(
-      "gates,carried,bytes,backward,batch,hidden,rank,grid,blocks,units,slices,width,helpers,operand_slots,split,"
-      "row_warps,depth_warps,row_panels,depth_panels,teams_a_launch,shared_bytes,start_us,step_us");
+  printf("[%d, %d, [0", device.processors, device.shared_bytes);
+  for (int size = 1; size <= kLargestCluster; ++size) printf(", %d", device.clusters[size]);
+  printf("], %s]\n", json(device.moves_registers));
   for (int i = 2; i + 1 < count; i += 2) {
     const int most = atoi(words[1]), batch = atoi(words[i]), hidden = atoi(words[i + 1]);
     report_both<Lstm, BFloat16>(device, most, batch, hidden), report_both<Lstm, float>(device, most, batch, hidden);

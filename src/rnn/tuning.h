@@ -1,4 +1,4 @@
-// The cost model behind the choice of plan, in microseconds. It is fitted to an H200, from tools/time_plans.cu.
+// The cost model behind the choice of plan, in microseconds. It is fitted to an H200, by tools/fit_costs.py.
 #pragma once
 
 #include <algorithm>
@@ -8,8 +8,53 @@
 
 namespace jaxgrad::rnn {
 
+// clang-format off
+#define JAXGRAD_COSTS(X) \
+  X(panel, 0.05) \
+  X(crowded_panel, 0.072) \
+  X(spilled_panel, 0.02) \
+  X(cluster_total, 0.5) \
+  X(grid_total, 1.1) \
+  X(total_part, 0.05) \
+  X(cell, 0.053) \
+  X(wide_cell, 0.098) \
+  X(source_batch, 0.05) \
+  X(broadcast_kib, 0.014) \
+  X(cluster_block, 0.0022) \
+  X(mail, 0.59) \
+  X(mail_without_couriers, 0.025) \
+  X(mail_block, 0.0021) \
+  X(mail_kib, 0.0047) \
+  X(mail_trip, 0.31) \
+  X(broadcast, 0.32) \
+  X(scatter, 0.31) \
+  X(travel_kib, 0.021) \
+  X(fetch_kib, 0.0098) \
+  X(fetch_trip, 0.23) \
+  X(lone_slot_share, 0.38) \
+  X(polling, 0.12) \
+  X(sending_kib, 0.014) \
+  X(crew, 0.49) \
+  X(crew_backward_in_grid, 0.021) \
+  X(unhidden_share, 0.33) \
+  X(unhidden_with_couriers, 0.39) \
+  X(unhidden_with_two_crews, 0.6) \
+  X(parking, 0.02) \
+  X(wide_parking, 0.047) \
+  X(launch, 5.1) \
+  X(load_panel, 2.4) \
+  X(load_wide_panel, 3.8) \
+  X(load_warp, 0.21)
+// clang-format on
+
+struct Costs {
+#define JAXGRAD_FIELD(name, value) double name = value;
+  JAXGRAD_COSTS(JAXGRAD_FIELD)
+#undef JAXGRAD_FIELD
+};
+
 // One round of teams that are all resident at once.
-inline double persistent_microseconds(const Problem& problem, const Plan& p) {
+inline double persistent_microseconds(const Problem& problem, const Plan& p, const Costs& c = {}) {
   const bool grid = p.schedule == Schedule::kGrid, broadcast = !grid && !problem.backward,
              wide = problem.element_bytes == 4;
   const int warps = p.row_warps * p.depth_warps, panels = p.row_panels * p.depth_panels;
@@ -22,25 +67,31 @@ inline double persistent_microseconds(const Problem& problem, const Plan& p) {
   const int trips = ceil_div(p.part_bytes, pieces_a_trip * kChunkBytes);
 
   // The path that one slice's turn takes.
-  const double product = panels * (warps > 4 ? 0.072 : 0.05) * (problem.precise ? 3 : 1) + 0.02 * spilled;
-  const double totals = problem.totals_a_step * ((grid ? 1.1 : 0.5) + 0.05 * ceil_div(2 * p.blocks, p.units));
-  const double cell =
-      totals + 0.053 + 0.098 * wide + 0.05 * (batches - 1) + 0.014 * broadcast * operand_kib + 0.0022 * p.cluster;
-  const double mail = 0.59 + 0.025 * !couriers + 0.0021 * p.blocks + 0.0047 * operand_kib + 0.31 * trips;
-  const double exchange = (grid ? mail : broadcast ? 0.32 : 0.31) + 0.021 * travelling_kib;
+  const double product =
+      panels * (warps > 4 ? c.crowded_panel : c.panel) * (problem.precise ? 3 : 1) + c.spilled_panel * spilled;
+  const double totals = problem.totals_a_step *
+                        ((grid ? c.grid_total : c.cluster_total) + c.total_part * ceil_div(2 * p.blocks, p.units));
+  const double cell = totals + c.cell + c.wide_cell * wide + c.source_batch * (batches - 1) +
+                      c.broadcast_kib * broadcast * operand_kib + c.cluster_block * p.cluster;
+  const double mail = c.mail + c.mail_without_couriers * !couriers + c.mail_block * p.blocks +
+                      c.mail_kib * operand_kib + c.mail_trip * trips;
+  const double exchange = (grid ? mail : broadcast ? c.broadcast : c.scatter) + c.travel_kib * travelling_kib;
 
   // How long each role is busy in a turn. They share the schedulers, so they overlap only in part.
-  const double fetch = grid * (0.0098 * operand_kib + 0.23 * trips);
-  const double waiting = couriers ? 0.38 * fetch * (p.operand_slots == 1) : 0.12 * grid + fetch;
-  const double product_role = product + waiting + 0.014 * travelling_kib, courier_role = couriers * fetch;
-  const double cell_role = (cell + 0.49 + 0.021 * (grid && problem.backward)) / p.crews();
+  const double fetch = grid * (c.fetch_kib * operand_kib + c.fetch_trip * trips);
+  const double waiting = couriers ? c.lone_slot_share * fetch * (p.operand_slots == 1) : c.polling * grid + fetch;
+  const double product_role = product + waiting + c.sending_kib * travelling_kib, courier_role = couriers * fetch;
+  const double cell_role = (cell + c.crew + c.crew_backward_in_grid * (grid && problem.backward)) / p.crews();
   const double busiest = std::max({product_role, courier_role, cell_role});
   const double others = product_role + courier_role + cell_role - busiest;
-  const double unhidden = couriers ? 0.39 : p.helpers ? 0.6 : 0.33;
-  const double parking = p.crews() > 1 && p.slices > 2 ? 0.02 + 0.047 * wide : 0;
+  const double unhidden = couriers    ? c.unhidden_with_couriers
+                          : p.helpers ? c.unhidden_with_two_crews
+                                      : c.unhidden_share;
+  const double parking = p.crews() > 1 && p.slices > 2 ? c.parking + c.wide_parking * wide : 0;
   const double turn = busiest + unhidden * others + parking;
 
-  const double loading = 5.1 + (wide && !problem.backward ? 3.8 : 2.4) * panels + 0.21 * warps;
+  const double loading =
+      c.launch + (wide && !problem.backward ? c.load_wide_panel : c.load_panel) * panels + c.load_warp * warps;
   return loading + std::max(p.slices > 1 ? p.slices * turn : 0, product + cell + exchange) * (problem.steps + 1);
 }
 

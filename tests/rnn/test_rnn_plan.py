@@ -1,7 +1,9 @@
 """The host-side choice of CUDA schedule, which needs no GPU."""
 
 import functools
+import json
 
+import fit_costs
 import jax
 import numpy as np
 import pytest
@@ -72,9 +74,27 @@ def test_plans_cover_the_problem_and_fit_the_device(device, wanted):
 
 
 @pytest.mark.parametrize(("schedule", "handler"), [("grid", "rnn_backward"), ("stepwise", "rnn_backward_pass")])
-def test_a_forced_schedule_is_lowered_for_cuda(schedule, handler):
+def test_a_forced_schedule_is_lowered_for_cuda(schedule, handler, gpus):
+    gpus(H100)
     x, weights, _ = rnn_arguments("gru", (3,), 20, 16)
     op = functools.partial(jg.gru, weights=weights, implementation="kernel")
     with force_schedule(schedule):
         traced = jax.jit(jax.grad(lambda x: op(x)[0].sum())).trace(x)
     assert f"@jaxgrad_{handler}(" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_cost_model_is_fitted_to_another_gpu():
+    rng, other = np.random.default_rng(0), native.Costs()
+    other.broadcast, other.mail, other.crew, other.panel = 0.9, 0.3, 0.2, 0.1
+    lines = [[H100.processors, H100.shared_bytes, H100.clusters, H100.moves_registers]]
+    for batch, steps, hidden in ((8, 8, 64), (32, 136, 128), (64, 136, 512), (512, 136, 256)):
+        sizes = 1, batch, steps, hidden, 4, 1, 2, 2, False, False, True
+        problem = native.Problem(*sizes)
+        for plan in rng.choice(native.candidates(problem, H100), 60):
+            time = native.microseconds(problem, plan, other) * rng.normal(1, 0.01)
+            lines.append({"problem": sizes, "plan": repr(plan), "microseconds": time})
+    sweeps = fit_costs.read(map(json.dumps, lines))
+    fitted = fit_costs.fit(sweeps)
+    assert np.abs(fit_costs.errors(sweeps, native.Costs())).mean() > 0.1
+    assert np.abs(fit_costs.errors(sweeps, fitted)).mean() < 0.015
+    assert fitted.cluster_total == pytest.approx(other.cluster_total)
