@@ -68,10 +68,14 @@ __global__ __launch_bounds__(kBlock) void drop(const __grid_constant__ Arguments
   const Seed seed = a.dropout.seeds[run.group];
   const Wide<T> scale = a.dropout.scales[run.group];
   const uint64_t position = run.position + threadIdx.x * N;
+  const auto store_spans = [&](auto mask) {
 #pragma unroll
-  for (int i = 0; i < kSpansAThread; ++i) {
-    store_span(a.y + first + i * kStride, x[i], scale, span_mask<N>(seed, position + i * kStride, 1));
-  }
+    for (int i = 0; i < kSpansAThread; ++i)
+      store_span(a.y + first + i * kStride, x[i], scale, mask(position + i * kStride));
+  };
+  // One branch for all spans, so that they share the round keys, and their masks stay in predicates.
+  if (position % 4 == 0) return store_spans([&](uint64_t at) { return aligned_mask<N>(seed, at); });
+  store_spans([&](uint64_t at) { return span_mask<N>(seed, at, 1); });
 }
 
 }  // namespace
