@@ -33,7 +33,8 @@ def run_around(core: Core, loop: Loop, operands: Sequence[Any], run_core: RunCor
     starts = _evaluated([slot.start[0] for slot in core.slots], fixed | first | carries)
     states, outputs = run_core({x: (fixed | stacked)[x] for x in core.operands}, starts)
     ys = _for_all_steps(split.ys, fixed, stacked | outputs, loop.length)
-    return [*(_typed_as(x, (finals | states)[x]) for x in split.carries), *(_typed_as(y, ys[y]) for y in split.ys)]
+    results = [*((finals | states)[x] for x in split.carries), *(ys[y] for y in split.ys)]
+    return list(map(_typed_as, loop.body.out_avals, results))
 
 
 def _evaluated(results: Sequence[Value], given: Mapping[Value, Any]) -> Arrays:
@@ -47,11 +48,11 @@ def _for_all_steps(results: Sequence[Value], fixed: Arrays, stacked: Arrays, ste
     return dict(zip(results, jax.vmap(one_step, axis_size=steps)(list(stacked.values())), strict=True))
 
 
-def _typed_as(value: Value, x: jax.Array) -> jax.Array:
-    """A weak type stays weak, as it does in `lax.scan`."""
-    if not value.aval.weak_type:
+def _typed_as(aval: Any, x: jax.Array) -> jax.Array:
+    """A type is weak just where `lax.scan`'s is."""
+    if aval.weak_type == jax.typeof(x).weak_type:
         return x
-    return jax.lax.convert_element_type_p.bind(x, new_dtype=value.dtype, weak_type=True, sharding=None)
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
 
 
 def _run_counters(core: Core, loop: Loop, fixed: Arrays, carries: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:

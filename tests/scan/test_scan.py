@@ -167,6 +167,13 @@ def test_counters_keys_bools_and_pytrees_in_the_carry(reverse):
     assert_like_lax_scan(run, (H, np.float32(0.5)))
 
 
+def test_a_number_that_adds_up_arrays_ends_with_their_type():
+    def run(implementation):
+        return jg.scan(lambda total, x: (total + x, total), 0.0, XS[:, 0, 0], implementation=implementation)
+
+    assert jax.tree.map(jax.typeof, run("kernel")) == jax.tree.map(jax.typeof, run("reference"))
+
+
 def test_no_steps():
     carry, ys = jg.scan(lambda h, x: (h * x, h), H, XS[:0], implementation="kernel")
     assert_identical((carry, ys), (H, XS[:0]))
