@@ -70,6 +70,14 @@ class Core:
     def has_exchange(self) -> bool:
         return bool(self.products) or any(x.op == "sum" for x in self.order)
 
+    @property
+    def padding(self) -> float:
+        """How many times as many weights the kernel holds as the step has: each block is as wide as the wider width."""
+        frame, columns = self.axes.frame, [column for product in self.products for column in product.columns]
+        own = {self.axes.contractions[call].weights for column in columns for _, call, _ in column}
+        blocks = max((product.rows for product in self.products), default=0) * len(columns) * size_of(frame.groups)
+        return blocks * frame.units**2 / max(sum(x.size for x in own), 1)
+
     @functools.cached_property
     def projections(self) -> dict[Value, Call]:
         """The inputs that are `rows @ weights`, with just the batch on the left, and so can be made in place."""

@@ -25,6 +25,7 @@ from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
 
 FEWEST_STEPS = 9  # XLA runs fewer in about as many launches
+_UNITS_ON_CHIP, _MOST_PADDING = 1024, 4
 
 
 class _Packed(NamedTuple):
@@ -57,9 +58,13 @@ class FusedScan(Operation):
         return scan_sweeps.obstacle(platform)
 
     def prefers_reference(self, platform: Platform, inputs: Any) -> bool:
-        """Sums without a product would take a launch each, as they do in XLA."""
+        """Sums without a product would take a launch each, as in XLA. Padded weights cost in full, off the chip."""
+        core = self.core
         return (
-            platform != "cuda" or self.loop.length < FEWEST_STEPS or (self.core.has_exchange and not self.core.products)
+            platform != "cuda"
+            or self.loop.length < FEWEST_STEPS
+            or (core.has_exchange and not core.products)
+            or (core.axes.frame.units > _UNITS_ON_CHIP and core.padding > _MOST_PADDING)
         )
 
     def differentiated(self, perturbed: Any) -> Self:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxgrad._ffi.rnn import Constants, Inputs, Recurrent, clearing
 from jaxgrad._transforms.implementation import Implementation
 from jaxgrad._transforms.operation import apply
+from jaxgrad.ops.scan import fuse_scans
 from jaxgrad.reference.cells import State, Zoneout
 from jaxgrad.reference.rnn import Controls, over_time
 
@@ -20,7 +21,7 @@ def projected_lstm(op: Recurrent, implementation: Implementation, inputs: Inputs
     hidden, projected = projection.shape
     # Folding does hidden / projected times the reference's arithmetic, and zoneout rules it out.
     if implementation is None and (controls.zoneout_mask is not None or hidden > 4 * projected):
-        return apply(op, "reference", inputs, Constants(controls, None))
+        return fuse_scans(apply)(op, "reference", inputs, Constants(controls, None))
 
     def run(x: jax.Array, h: jax.Array, c: jax.Array, recurrent: jax.Array, controls: Controls) -> Any:
         kernel = jnp.concatenate([weights.kernel, weights.recurrent_kernel])

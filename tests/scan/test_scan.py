@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compare import assert_like_lax_scan, check_cell, kernels
-from helpers import assert_close, assert_identical, normal
+from helpers import assert_close, assert_identical, normal, rnn_weights
 
 import jaxgrad as jg
 from jaxgrad._compiler import binaries, chunks, scalars
@@ -91,6 +91,32 @@ def test_on_a_gpu_the_default_is_the_kernel_unless_nvrtc_is_missing(gpus, monkey
     with pytest.warns(UserWarning, match="runs plain JAX on this GPU: scans need NVRTC") as caught:
         assert kernels(jax.grad(lambda *x: jg.fuse_scans(plain)(*x).sum()), W, H, XS, platform="cuda") == 0
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("hidden", "rank", "is_fused"), [(256, 16, True), (4096, 2048, True), (4096, 16, False)])
+def test_large_weights_of_low_rank_are_not_padded_by_default(hidden, rank, is_fused, gpus):
+    def run(down, up, xs):
+        return jg.scan(lambda h, x: (jnp.tanh(h @ down @ up + x), h), xs[0], xs)
+
+    gpus(H100)
+    shapes = (hidden, rank), (rank, hidden), (20, 8, hidden)
+    assert bool(kernels(run, *(jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in shapes), platform="cuda")) == is_fused
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_projected_lstm_with_zoneout_is_a_fused_scan(reverse, gpus):
+    rng, lengths = np.random.default_rng(0), np.array([11, 0, 6])
+    x, weights = normal(rng, 3, 11, 4), rnn_weights(rng, "lstm", 4, 19, projected=5)
+    x[2, 6:] = np.nan
+    options = {"lengths": lengths, "resets": rng.random((3, 11)) < 0.2, "zoneout_mask": rng.random((3, 11, 5)) < 0.7}
+    layer = functools.partial(jg.lstm, reverse=reverse, **options)
+
+    def run(x, weights, implementation):
+        return jg.fuse_scans(layer, implementation=implementation)(x, weights, implementation="reference")
+
+    assert_like_lax_scan(run, (x, weights))
+    gpus(H100)
+    assert kernels(layer, x, weights, platform="cuda")
 
 
 @pytest.mark.cpu
