@@ -280,9 +280,10 @@ def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
         keys, ids = words >> bits, words & (1 << bits) - 1
     else:
         keys, ids = jax.lax.sort_key_val(keys, ids)
-    # A search takes fewer kernels than counting, and no scatter.
-    method = "scan_unrolled" if is_static else "sort"
-    offsets = jnp.searchsorted(keys, jnp.arange(nodes + 1, dtype=jnp.uint32), method=method)
+    if is_static:  # a search takes fewer kernels than counting, and no scatter, but JAX's needs the sizes
+        offsets = jnp.searchsorted(keys, jnp.arange(nodes + 1, dtype=jnp.uint32), method="scan_unrolled")
+    else:
+        offsets = jnp.zeros_like(own, shape=nodes + 1).at[own + 1].add((own >= 0).astype(jnp.int32)).cumsum()
     return Index(offsets.astype(jnp.int32), other[ids], ids.astype(jnp.int32))
 
 

@@ -11,7 +11,9 @@ from jaxgrad._transforms.operation import warn_once
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tuning and optimising XLA's own code would take most of a run's time, and tests nothing of ours.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_backend_optimization_level=0"
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_backend_optimization_level=0"
+    + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)),
 )
 os.environ.setdefault("KERAS_BACKEND", "jax")
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
