@@ -14,7 +14,6 @@ import numpy as np
 import jaxgrad as jg
 from benchmarks.harness import ON_GPU, Case, random_arrays, torch_peer
 from benchmarks.recurrent import DTYPES
-from jaxgrad.reference.conv import FEW_TAPS
 
 # (batch, steps, channels, heads, taps)
 GPU_WORKLOADS = {
@@ -54,10 +53,8 @@ def case(kind: str, name: str, shape: tuple[int, ...], dtype: str) -> Case:
     batch, steps, channels, heads, taps = shape
     x, weights = (batch, steps, channels), (batch, steps, heads, taps) if kind == "dynamic" else (heads, taps)
     op = getattr(jg, f"{kind}_conv")
-    peers: dict[str, Any] = {"slices": shifted_slices}
     reference = functools.partial(op, implementation="reference")
-    if taps <= FEW_TAPS:
-        peers["reference"] = reference
+    peers: dict[str, Any] = {"slices": shifted_slices, "reference": reference}
     if kind == "dynamic" and taps > 16 and steps <= 512:
         peers["band"] = banded_product
     floor = (5 * math.prod(x) + 3 * math.prod(weights)) * jnp.dtype(dtype).itemsize

@@ -45,7 +45,8 @@ def convolution_cases() -> Iterator[Case]:
     for i, (batch, steps, heads, depth, taps) in enumerate(shapes(1, (1, 256), (1, 4096), (1, 64), (1, 128), (2, 40))):
         shape, dtype = (batch, steps, heads * depth, heads, taps), DTYPES[i % len(DTYPES)]
         case = convolution.case(("dynamic", "lightweight")[i // 2 % 2], label(shape), shape, dtype)
-        yield dataclasses.replace(case, peers={"slices": convolution.shifted_slices}, peer_dtypes=(dtype,))
+        case.peers.pop("band", None)
+        yield dataclasses.replace(case, peer_dtypes=(dtype,))
 
 
 def graph_cases() -> Iterator[Case]:

@@ -85,6 +85,17 @@ def test_awkward_convolutions_take_the_reference_on_a_gpu(gpus, x, weights, is_k
     assert ("@jaxgrad_conv" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_kernel
 
 
+def test_streams_of_filters_take_the_reference_on_the_cpu_unless_they_are_dropped():
+    def is_kernel(heads, **options):
+        arrays = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 512), (512, heads, 4)))
+        traced = jax.jit(functools.partial(jg.dynamic_conv, softmax=False, **options)).trace(*arrays)
+        return "@jaxgrad_conv" in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+    assert not is_kernel(512)
+    assert is_kernel(32)
+    assert is_kernel(512, dropout_rate=0.1, key=jax.random.key(0))
+
+
 def test_the_default_can_be_set_and_is_part_of_the_cache_key():
     def calls_kernel(f):
         return "@jaxgrad_rnn_backward" in f.lower(X).as_text()

@@ -19,31 +19,33 @@ from jaxgrad.reference.conv import Constants, Inputs, Options
 from jaxgrad.reference.dropout import strides_of
 
 _ROWS = (None, "heads")
-_HOST_PACED_ELEMENTS = 2**22  # with fewer, either way takes as long as its launches
+_LEAST_ELEMENTS = {"cpu": 2**17, "cuda": 2**22}  # with fewer, the call itself takes much of the time
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Built, Operation):
     options: Options
+    drops: bool
 
     @property
     def name(self) -> str:
         return "dynamic_conv" if len(self.options.mask_shape) > 2 else "lightweight_conv"
 
     def prefers_reference(self, platform: Platform, inputs: Inputs) -> bool:
-        """With few taps, XLA is faster on large inputs that leave most lanes or steps of a block idle."""
+        """With few taps, XLA is faster on large inputs that leave most lanes or steps idle. Its dropout is slow."""
         channels, (heads, taps) = inputs.x.shape[-1], self.options.mask_shape[-2:]
-        if platform != "cuda" or taps > reference.FEW_TAPS or inputs.x.size < _HOST_PACED_ELEMENTS:
+        if taps > reference.FEW_TAPS or self.drops or inputs.x.size < _LEAST_ELEMENTS[platform]:
             return False
-        schedule = native.conv_schedule(
-            self._is_dynamic, inputs.x.dtype.itemsize, heads, channels // heads, taps, False
-        )
-        has_narrow_lanes = (channels // heads if self._is_dynamic else channels) % 4 != 0
+        depth, is_dynamic, has_fewer_taps = channels // heads, self._is_dynamic, taps < reference.FEW_TAPS
+        if platform == "cpu":
+            only_streams = is_dynamic and depth == 1 and (has_fewer_taps or not self.options.softmax)
+            return inputs.basis is None and (only_streams or channels <= (16 if is_dynamic else 4))
+        schedule = native.conv_schedule(is_dynamic, inputs.x.dtype.itemsize, heads, depth, taps, False)
         return (
             schedule == native.ConvSchedule.direct
             or self.options.steps <= 16
             or channels <= 32
-            or (has_narrow_lanes and taps < reference.FEW_TAPS)
+            or (has_fewer_taps and (depth if is_dynamic else channels) % 4 != 0)
         )
 
     def reference(self, inputs: Inputs, constants: Constants) -> jax.Array:

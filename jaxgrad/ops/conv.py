@@ -148,7 +148,8 @@ def _convolution(
         0 if has_history else left,
     )
     options = Options(arrays.x.shape[-2], left, softmax, softmax and renormalize, activation, residual, shape)
-    return _run(Convolution(options), implementation, *arrays, *active_rate(check, "dropout_rate", dropout_rate, key))
+    rate, key = active_rate(check, "dropout_rate", dropout_rate, key)
+    return _run(Convolution(options, drops=key is not None), implementation, *arrays, rate, key)
 
 
 def _filters_shape(check: Checks, arrays: _Arrays) -> tuple[int, ...]:
