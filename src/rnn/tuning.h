@@ -1,4 +1,4 @@
-// The cost model behind the choice of plan, in microseconds. It is fitted to an H200, by tools/fit_costs.py.
+// The cost model behind the choice of plan, in microseconds. It is an H200's; tools/fit_costs.py refits it.
 #pragma once
 
 #include <algorithm>
