@@ -166,5 +166,5 @@ def evaluate(results: Sequence[Value], given: Mapping[Value, Any]) -> list[Any]:
     for call in calls_behind(results, given.__contains__):
         with user_context(call.origin.source_info.traceback):
             outputs = jaxprs.bind(call.equation, [read(x) for x in call.inputs])
-        arrays = dict(zip(call.outputs, outputs, strict=True)) | arrays
+        arrays |= {y: array for y, array in zip(call.outputs, outputs, strict=True) if y not in given}
     return [read(x) for x in results]

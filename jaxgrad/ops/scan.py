@@ -139,12 +139,13 @@ def _with_fused_scans(check: Checks, implementation: Implementation, run: Callab
         return [x for x in found if isinstance(x, jax.Array)]
 
     def run_scan(equation: JaxprEqn, loop: Loop, operands: list[Any]) -> Sequence[Any]:
-        found = fit(loop)
-        if isinstance(found, str) and implementation == "kernel":
-            raise ValueError(f"{check.op}: the scan at {jaxprs.user_line(equation)} cannot be fused, because {found}.")
-        if isinstance(found, str) or (implementation is None and loop.length < FEWEST_STEPS):
+        if implementation is None and isinstance(loop.length, int) and loop.length < FEWEST_STEPS:
             return jaxprs.bind(equation, operands)
-        return _fused(force_schedule.value, implementation, loop, *operands)
+        if not isinstance(found := fit(loop), str):
+            return _fused(force_schedule.value, implementation, loop, *operands)
+        if implementation == "kernel":
+            raise ValueError(f"{check.op}: the scan at {jaxprs.user_line(equation)} cannot be fused, because {found}.")
+        return jaxprs.bind(equation, operands)
 
     with jax.disable_jit(False):
         results = iter(run_with(run_scan, jax.make_jaxpr(traced)()))

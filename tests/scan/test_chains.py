@@ -121,8 +121,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name):
     fused, plain = (TRANSFORMS[name](functools.partial(stack, implementation=i)) for i in ("kernel", "reference"))
-    with jax.default_matmul_precision("highest"):
-        assert_close(pull_back(fused, (W[:2], H[:2], XS)), pull_back(plain, (W[:2], H[:2], XS)))
+    assert_close(pull_back(fused, (W[:2], H[:2], XS)), pull_back(plain, (W[:2], H[:2], XS)))
 
 
 @pytest.mark.cpu
