@@ -83,8 +83,9 @@ function(add_cuda_kernels name)
 endfunction()
 
 add_cuda_kernels(cuda_kernels src/common/cuda/device.cu src/graph/cuda/aggregate.cu src/graph/cuda/map.cu
-                 src/conv/cuda/banded.cu src/conv/cuda/direct.cu src/conv/cuda/narrow.cu
-                 src/conv/cuda/sliding_dynamic.cu src/conv/cuda/sliding_lightweight.cu src/conv/cuda/tiled.cu
+                 src/graph/cuda/sort.cu
+                 src/conv/cuda/banded.cu src/conv/cuda/basis.cu src/conv/cuda/direct.cu src/conv/cuda/dynamic.cu
+                 src/conv/cuda/lightweight.cu
                  src/dropout/cuda/launch.cu src/rnn/cuda/schedules.cu)
 
 file(STRINGS src/rnn/cells.h cells REGEX "^#define JAXGRAD_CELLS")

@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxgrad._arrays import as_size, is_symbolic, usual_promotion
+from jaxgrad._arrays import as_size, usual_promotion
 from jaxgrad._checks import Checks
 from jaxgrad._ffi.graph_check import describe_report, find_bad_index, is_out_of_range, raise_at_run_time
+from jaxgrad._ffi.graph_sort import sort_edges
 from jaxgrad._transforms.explicit_axes import with_automatic_axes
 
 _LARGEST = 2**31 - 2
@@ -264,28 +265,11 @@ def _build(words: Any, mask: jax.Array | None, counts: tuple[int, int], signed: 
             report = find_bad_index(words, mask, counts, signed)
             real &= (report[0] == 0) & (raise_at_run_time(report) == 0)
         senders, receivers = (jnp.where(real, low.astype(jnp.int32), -1) for low, _ in words)
-        by_sender, by_receiver = _index(senders, receivers, counts[0]), _index(receivers, senders, counts[1])
-        return Graph(senders, receivers, by_sender, by_receiver)
+        by_sender, by_receiver = sort_edges(senders, receivers, counts)
+        return Graph(senders, receivers, Index(*by_sender), Index(*by_receiver))
 
     with jax.named_scope("jaxgrad.Graph.from_edges"):
         return with_automatic_axes(build, lambda *_: PartitionSpec(), words, mask)
-
-
-def _index(own: jax.Array, other: jax.Array, nodes: int) -> Index:
-    # As unsigned, a masked edge sorts last.
-    keys, ids = own.astype(jnp.uint32), jnp.arange(own.size, dtype=jnp.uint32)
-    every_node = jnp.arange(nodes + 1, dtype=jnp.uint32)
-    is_static = not is_symbolic((keys, every_node))
-    if is_static and (nodes + 1) << (bits := own.size.bit_length()) <= 2**32:
-        words = jax.lax.sort(keys << bits | ids, is_stable=False)  # which is quicker than pairs
-        keys, ids = words >> bits, words & (1 << bits) - 1
-    else:
-        keys, ids = jax.lax.sort_key_val(keys, ids)
-    if is_static:  # a search takes fewer kernels than counting, and no scatter, but JAX's needs the sizes
-        offsets = jnp.searchsorted(keys, every_node, method="scan_unrolled")
-    else:
-        offsets = jnp.zeros_like(own, shape=nodes + 1).at[own + 1].add((own >= 0).astype(jnp.int32)).cumsum()
-    return Index(offsets.astype(jnp.int32), other[ids], ids.astype(jnp.int32))
 
 
 def _add_self_loops(graph: Graph) -> Graph:

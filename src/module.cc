@@ -56,6 +56,7 @@ void define_rnn_plans(nb::module_& m) {
   using namespace rnn;
   nb::enum_<Schedule>(m, "Schedule")
       .value("any", Schedule::kAny)
+      .value("block", Schedule::kBlock)
       .value("cluster", Schedule::kCluster)
       .value("grid", Schedule::kGrid)
       .value("stepwise", Schedule::kStepwise)
@@ -67,17 +68,23 @@ void define_rnn_plans(nb::module_& m) {
   JAXGRAD_CELLS(JAXGRAD_SIZES)
 #undef JAXGRAD_SIZES
   m.attr("cell_sizes") = cells;
-  m.def("fits_helpers", fits_helpers);
+  m.def("lone_lanes", lone_lanes);
   m.attr("most_streams") = kMostStreams;
   m.attr("hidden_multiple") = kHiddenMultiple;
   nb::class_<Problem>(m, "Problem")
-      .def(nb::init<int64_t, int64_t, int64_t, int, int, int, int, int, bool, bool, bool, int, double>(),
+      .def(nb::init<int64_t, int64_t, int64_t, int, int, int, int, int, bool, bool, bool, int, int, int, double>(),
            nb::arg("layers"), nb::arg("batch"), nb::arg("steps"), nb::arg("hidden"), nb::arg("sums"), nb::arg("sent"),
            nb::arg("carried"), nb::arg("element_bytes"), nb::arg("backward"), nb::arg("precise"),
-           nb::arg("fits_helpers"), nb::arg("totals") = 0, nb::arg("totals_a_step") = 0)
+           nb::arg("fits_helpers"), nb::arg("read_bytes"), nb::arg("written_bytes"), nb::arg("totals"),
+           nb::arg("totals_a_step"))
       .def_prop_ro("scratch_bytes", scratch_bytes);
+  m.def("cell_problem", [](const std::string& cell, int64_t layers, int64_t batch, int64_t steps, int hidden,
+                           int element_bytes, bool backward, bool precise) {
+    return problem_of(cell, {layers, batch, steps, 1, hidden}, element_bytes, backward, precise);
+  });
   nb::class_<Plan>(m, "Plan")
       .def_ro("schedule", &Plan::schedule)
+      .def_ro("microseconds", &Plan::microseconds)
       .def_ro("blocks", &Plan::blocks)
       .def_ro("units", &Plan::units)
       .def_ro("slices", &Plan::slices)
@@ -115,12 +122,16 @@ void define_conv_plans(nb::module_& m) {
   nb::enum_<Schedule>(m, "ConvSchedule")
       .value("direct", Schedule::kDirect)
       .value("sliding", Schedule::kSliding)
-      .value("narrow", Schedule::kNarrow)
-      .value("banded", Schedule::kBanded)
-      .value("tiled", Schedule::kTiled);
-  m.def("conv_schedule", choose_schedule);
-  m.def("conv_gradient_parts", gradient_parts);
-  m.attr("conv_sizes") = nb::make_tuple(kChunk, kRun, kMostHeldTaps, kLongFilterWarps);
+      .value("banded", Schedule::kBanded);
+  nb::class_<Plan>(m, "ConvPlan")
+      .def(nb::init<int64_t>())
+      .def_ro("schedule", &Plan::schedule)
+      .def_ro("chunks", &Plan::chunks)
+      .def_ro("bias_chunks", &Plan::bias_chunks)
+      .def_ro("head_parts", &Plan::head_parts)
+      .def_ro("rank_parts", &Plan::rank_parts);
+  nb::class_<Problem>(m, "ConvProblem").def(nb::init<int64_t, int64_t, int, int, int, int, int, bool, bool, bool>());
+  m.def("conv_plan", plan);
 }
 
 }  // namespace

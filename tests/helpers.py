@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import jaxgrad as jg
+from jaxgrad._ffi.devices import gpu_limits
+from jaxgrad._ffi.library import native
+from jaxgrad._ffi.rnn import force_schedule
 
 GOLDEN = Path(__file__).parent / "golden"
 GATES = {"lstm": 4, "gru": 3, "egru": 3, "tanh": 1, "relu": 1}
@@ -18,6 +21,7 @@ FLOATS = ["float64", "float32", "bfloat16", "float16"]
 # Of max|got - want| / max(1, max|want|). The 16-bit ones are four units in the last place of the largest value.
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "bfloat16": 4 * 2.0**-7, "float16": 4 * 2.0**-10}
 TOLERANCE["tf32"] = TOLERANCE["float16"]
+H100 = native.DeviceLimits(132, 227 << 10, [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7], True)
 
 
 class NeedsFlax:
@@ -155,3 +159,9 @@ RNN_OPS = {
     "relu": functools.partial(jg.rnn, activation="relu"),
     "egru": jg.egru,
 }
+
+
+def forced(schedule):
+    if schedule == "cluster" and not any(gpu_limits()[0].clusters):
+        pytest.skip("this GPU has no clusters")
+    return force_schedule(schedule)

@@ -46,6 +46,14 @@ def packed(op):
     return f
 
 
+def from_basis(x, weights, basis):
+    return jg.dynamic_conv(x, weights, basis=basis, softmax=False)
+
+
+def on_a_fresh_graph(x, ends):
+    return jg.send_u_recv(jg.Graph.from_edges(*(ends * 150).astype(int), len(x), mode="drop"), x)
+
+
 def on_graph(op, /, *shapes, nodes=500, **options):
     def make():
         ends = (np.random.default_rng(0).random((2, 20_000)) ** 3 * nodes).astype(int)
@@ -56,6 +64,8 @@ def on_graph(op, /, *shapes, nodes=500, **options):
 
 KEYED = {"dropout_rate": 0.2, "key": np.zeros(2, np.uint32)}
 PROGRAMS = {
+    "lstm block": recurrent("lstm", "block", 531, 40, "float32"),
+    "gru wide block": recurrent("gru", "block", 21, 100, "bfloat16"),
     "lstm cluster": recurrent("lstm", "cluster", 40, 250, "bfloat16"),
     "gru wide cluster": recurrent("gru", "cluster", 600, 200, "bfloat16"),
     "lstm grid": recurrent("lstm", "grid", 40, 1000, "bfloat16"),
@@ -63,6 +73,7 @@ PROGRAMS = {
     "egru": recurrent("egru", "any", 300, 100, "float16"),
     "rnn stepwise": recurrent("tanh", "stepwise", 5, 50, "float32"),
     "scan unitwise": traced("adaptive_lif", "any", 37, 131, "float32"),
+    "scan with two products in a block": traced("reset_first_gru", "block", 13, 40, "bfloat16"),
     "scan by heads": traced("slstm", "cluster", 13, 40, "bfloat16"),
     "scan with norms in a cluster": traced("norm_lstm", "cluster", 43, 250, "bfloat16"),
     "scan with norms in a grid": traced("norm_lstm", "grid", 21, 300, "float32"),
@@ -71,6 +82,7 @@ PROGRAMS = {
     "scan stepwise": traced("cfc", "stepwise", 5, 50, "float32"),
     "send_uv": on_graph(jg.send_uv, (500, 20), (500, 20), op="dot"),
     "send_u_recv": on_graph(jg.send_u_recv, (500, 64), reduce="max"),
+    "send_u_recv on a fresh graph": shaped(on_a_fresh_graph, (300, 8), (2, 5001)),
     "send_u_recv in two launches": on_graph(jg.send_u_recv, (100_000, 33), nodes=100_000),
     "send_u_recv of whole rows": on_graph(jg.send_u_recv, (500, 501), reduce="min"),
     "send_ue_recv": on_graph(jg.send_ue_recv, (500, 33), (20_000, 1)),
@@ -80,23 +92,21 @@ PROGRAMS = {
     "graph_attention_v2": on_graph(jg.graph_attention_v2, (500, 4, 8), (500, 4, 8), (4, 8), **KEYED),
     "graph_attention": on_graph(jg.graph_attention, (500, 4, 8), (500, 4), (500, 4), **KEYED),
     "banded conv": shaped(functools.partial(jg.lightweight_conv, **KEYED), (3, 300, 64), (2, 19), dtype="bfloat16"),
-    "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 150), (3, 300, 3, 7)),
-    "sliding conv with wide lanes": shaped(jg.dynamic_conv, (3, 300, 264), (3, 300, 11, 3), dtype="bfloat16"),
-    "sliding conv of odd heads": shaped(jg.dynamic_conv, (3, 300, 185), (3, 300, 5, 2)),
+    "banded conv in float32": shaped(jg.dynamic_conv, (3, 300, 88), (3, 300, 2, 11)),
+    "sliding conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 192), (3, 300, 3, 7)),
+    "sliding conv with wide lanes": shaped(jg.dynamic_conv, (3, 300, 176), (3, 300, 11, 3), dtype="bfloat16"),
     "sliding lightweight conv": shaped(jg.lightweight_conv, (3, 300, 136), (17, 3), dtype="bfloat16"),
-    "sliding lightweight conv of odd heads": shaped(jg.lightweight_conv, (3, 300, 225), (5, 6)),
-    "tiled conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (3, 300, 150), (3, 300, 2, 11)),
-    "tiled lightweight conv": shaped(jg.lightweight_conv, (9, 300, 111), (37, 13), dtype="bfloat16"),
+    "sliding lightweight conv of odd heads": shaped(jg.lightweight_conv, (3, 300, 180), (4, 6)),
+    "conv from a basis": shaped(from_basis, (3, 300, 132), (3, 300, 13), (13, 132, 3), dtype="bfloat16"),
     "direct conv": shaped(jg.dynamic_conv, (3, 70, 18), (3, 70, 2, 67)),
-    "direct lightweight conv": shaped(jg.lightweight_conv, (2, 70, 600), (2, 9)),
+    "direct lightweight conv": shaped(jg.lightweight_conv, (2, 70, 602), (2, 9)),
     "long conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (2, 300, 6), (2, 300, 2, 261)),
     "long lightweight conv": shaped(jg.lightweight_conv, (2, 300, 8), (2, 261), dtype="bfloat16"),
-    "packed sliding conv": shaped(packed(jg.dynamic_conv), (3, 300, 264), (3, 300, 11, 3), (264,), dtype="bfloat16"),
+    "packed sliding conv": shaped(packed(jg.dynamic_conv), (3, 300, 352), (3, 300, 11, 3), (352,), dtype="bfloat16"),
     "packed lightweight conv": shaped(packed(jg.lightweight_conv), (3, 300, 136), (17, 4), (136,), dtype="bfloat16"),
     "packed narrow conv": shaped(packed(jg.dynamic_conv), (3, 300, 18), (3, 300, 18, 4), (18,)),
     "packed direct conv": shaped(packed(jg.dynamic_conv), (3, 70, 18), (3, 70, 2, 9), (18,)),
-    "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3)),
-    "narrow conv of three channels": shaped(jg.dynamic_conv, (3, 300, 21), (3, 300, 7, 2), dtype="bfloat16"),
+    "narrow conv": shaped(jg.dynamic_conv, (3, 300, 18), (3, 300, 18, 3), dtype="bfloat16"),
     "dropout": shaped(lambda x: jg.dropout(x, 0.2, KEYED["key"]), (333, 333)),
 }
 

@@ -53,7 +53,7 @@ def test_the_programs_launch_every_kernel(tmp_path):
         jax.block_until_ready([call() for call in calls])
     planes = jax.profiler.ProfileData.from_file(str(next(tmp_path.rglob("*.xplane.pb")))).planes
     names = [event.name for plane in planes if "GPU" in plane.name for line in plane.lines for event in line.events]
-    launched = set(re.findall(r"void jaxgrad::[^<]*::(\w+)<", "\n".join(names)))
+    launched = set(re.findall(r"jaxgrad::(?:\w+::|\(anonymous namespace\)::)+(\w+)[<(]", "\n".join(names)))
     assert kernels - launched == {"whole_processor"}  # which only serves a query of occupancy
 
 
@@ -65,7 +65,7 @@ def test_the_bits_repeat_also_in_memory_that_held_nan(name):
 
 
 def test_threads_and_another_process_share_the_gpu():
-    names = list(PROGRAMS)[:5] * 2
+    names = list(PROGRAMS)[:7] * 2
     alone = [checksums(name, 1) for name in names]
     with another_process_on_the_gpu(), ThreadPoolExecutor(len(names)) as pool:
         assert list(pool.map(functools.partial(checksums, runs=50), names)) == alone

@@ -37,7 +37,7 @@ def read(lines: Iterable[str]) -> list[Sweep]:
         plans = {repr(plan): plan for plan in native.candidates(problem, native.DeviceLimits(*limits))}
         return Sweep(problem, [plans[name] for name in own], np.array(list(own.values())))
 
-    return [sweep(native.Problem(*problem), own) for problem, own in times.items()]
+    return [sweep(native.cell_problem(*problem), own) for problem, own in times.items()]
 
 
 def errors(sweeps: list[Sweep], costs: Any) -> np.ndarray:

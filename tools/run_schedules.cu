@@ -47,7 +47,7 @@ Arguments<T, kBackward> make_arguments(Memory& m, int batch, int hidden) {
   Arguments<T, kBackward> a{{{1, batch, kSteps, kDirections, hidden, false},
                              m.operand<T>(kDirections * hidden * Cell::kGates * hidden),
                              m.operand<Wide<T>>(kDirections * Cell::kParameters * hidden),
-                             m.operand<uint8_t>(rows),
+                             m.operand<uint32_t>(rows),
                              m.operand<Wide<T>>(plane),
                              m.operand<Wide<T>>(sequences * Cell::kStates * hidden),
                              m.result<Wide<T>>(sequences * CellSizes<Cell, kBackward>::kCarried * hidden)}};
@@ -76,7 +76,7 @@ void run(const DeviceLimits& device, int batch, int hidden) {
            hidden, describe(plan).c_str());
   };
 
-  const Problem problem = problem_of<Sizes>(a.shape, sizeof(T), false);
+  const Problem problem = problem_of(Cell::kName, a.shape, sizeof(T), kBackward, false);
   std::set<std::tuple<Schedule, bool, bool>> kernels;
   for (const Plan& chosen : candidates(problem, device)) {
     if (!kernels.emplace(chosen.schedule, chosen.helpers, chosen.width < kSlice).second) continue;

@@ -1,5 +1,5 @@
 // Times the likeliest plans of recurrent sweeps, as lines of JSON for tools/fit_costs.py.
-// Build it with `make tools`. Usage: time_plans <plans each> <batch> <hidden> ...
+// Build it with `make tools`. Usage: time_plans <plans of each schedule> <batch> <hidden> ...
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -70,20 +70,20 @@ float microseconds(const Plan& plan, int batch, int steps, int hidden) {
 
 template <class Cell, class T, bool kBackward>
 void report(const DeviceLimits& device, int most, int batch, int hidden) {
-  const Problem problem = problem_of<CellSizes<Cell, kBackward>>({1, batch, 256, 1, hidden}, sizeof(T), false);
+  const Problem problem = problem_of(Cell::kName, {1, batch, 256, 1, hidden}, sizeof(T), kBackward, false);
   std::map<std::tuple<Schedule, int, int, int, int, bool>, int> tilings;
-  int rank = 0;
+  std::map<Schedule, int> timed;
   for (const Plan& p : candidates(problem, device)) {
     if (++tilings[{p.schedule, p.units, p.split, p.slices, p.width, p.helpers}] > kTilingsEach) continue;
+    if (++timed[p.schedule] > most) continue;
     for (const int steps : {kFewSteps, kManySteps}) {
       const auto time = [&] { return microseconds<Cell, T, kBackward>(p, batch, steps, hidden); };
-      // The arguments of `Problem`, in order.
-      printf(R"({"problem": [1, %d, %d, %d, %d, %d, %d, %d, %s, false, %s], "plan": "%s", "microseconds": %.2f})"
+      // The arguments of `cell_problem`, in order.
+      printf(R"({"problem": ["%s", 1, %d, %d, %d, %zu, %s, false], "plan": "%s", "microseconds": %.2f})"
              "\n",
-             batch, steps, hidden, problem.sums, problem.sent, problem.carried, problem.element_bytes, json(kBackward),
-             json(problem.fits_helpers), describe(p).c_str(), lesser(time(), time()));
+             Cell::kName, batch, steps, hidden, sizeof(T), json(kBackward), describe(p).c_str(),
+             lesser(time(), time()));
     }
-    if (++rank == most) return;
   }
 }
 

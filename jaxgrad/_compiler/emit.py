@@ -31,8 +31,12 @@ struct {name} {{
   Pack<bool, Lanes::kCount> b[{bools}];
 
   template <class F>
-  static JAXGRAD_INLINE void each_stream(F f) {{
-{each_stream}
+  static JAXGRAD_INLINE constexpr void each_read_stream(F f) {{
+{read_streams}
+  }}
+  template <class F>
+  static JAXGRAD_INLINE constexpr void each_written_stream(F f) {{
+{written_streams}
   }}
   template <class F>
   static JAXGRAD_INLINE void each_read(Held& held, F f) {{
@@ -72,6 +76,9 @@ def emit_step(core: Core, passes: Passes, hidden: int, parameters: int, stored_a
         element = TYPES[stored_as(streams[stream].dtype).name]
         return f"Plane<{element}, {stream}, {streams[stream].planes}, {index}, {hidden}>{{}}"
 
+    def each_stream(streams: Sequence[Any]) -> str:
+        return _indented((f"f({plane(streams, i, 0)});" for i in range(len(streams))), 4)
+
     keys = [stream.key for stream in routine.reads]
     reads: dict[tuple[int, int], int] = {}
     writers = [
@@ -100,7 +107,8 @@ def emit_step(core: Core, passes: Passes, hidden: int, parameters: int, stored_a
         held=_indented(held, 4),
         values=max(w.counts["v"] for w in writers) + 1,
         bools=max(w.counts["b"] for w in writers) + 1,
-        each_stream=_indented((f"f({plane(routine.reads, i, 0)});" for i in range(len(keys))), 4),
+        read_streams=each_stream(routine.reads),
+        written_streams=each_stream(list(routine.writes)),
         each_read=_indented((f"f({plane(routine.reads, *place)}, held.p{i}, {i});" for place, i in reads.items()), 4),
         prepare=_by_stage(w.prepare for w in writers),
         step=_by_stage(w.step for w in writers),

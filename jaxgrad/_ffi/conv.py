@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxgrad._arrays import Arrays, roomy, spread
-from jaxgrad._ffi.conv_call import Call
+from jaxgrad._ffi.conv_call import Call, gpu_plan
 from jaxgrad._ffi.devices import Built
 from jaxgrad._ffi.dropout import NOISE, noise_operands
 from jaxgrad._ffi.library import native
@@ -19,6 +20,7 @@ from jaxgrad.reference.conv import Constants, Inputs, Options
 from jaxgrad.reference.dropout import strides_of
 
 _ROWS = (None, "heads")
+_MOST_TAPS = {"cpu": reference.FEW_TAPS, "cuda": 8}  # at which XLA can be faster
 _LEAST_ELEMENTS = {"cpu": 2**17, "cuda": 2**22}  # with fewer, the call itself takes much of the time
 
 
@@ -34,19 +36,15 @@ class Convolution(Built, Operation):
     def prefers_reference(self, platform: Platform, inputs: Inputs) -> bool:
         """With few taps, XLA is faster on large inputs that leave most lanes or steps idle. Its dropout is slow."""
         channels, (heads, taps) = inputs.x.shape[-1], self.options.mask_shape[-2:]
-        if taps > reference.FEW_TAPS or self.drops or inputs.x.size < _LEAST_ELEMENTS[platform]:
+        if taps > _MOST_TAPS[platform] or self.drops or inputs.x.size < _LEAST_ELEMENTS[platform]:
             return False
-        depth, is_dynamic, has_fewer_taps = channels // heads, self._is_dynamic, taps < reference.FEW_TAPS
         if platform == "cpu":
+            depth, is_dynamic, has_fewer_taps = channels // heads, self._is_dynamic, taps < reference.FEW_TAPS
             only_streams = is_dynamic and depth == 1 and (has_fewer_taps or not self.options.softmax)
             return inputs.basis is None and (only_streams or channels <= (16 if is_dynamic else 4))
-        schedule = native.conv_schedule(is_dynamic, inputs.x.dtype.itemsize, heads, depth, taps, False)
-        return (
-            schedule == native.ConvSchedule.direct
-            or self.options.steps <= 16
-            or channels <= 32
-            or (has_fewer_taps and (depth if is_dynamic else channels) % 4 != 0)
-        )
+        if taps > reference.FEW_TAPS:
+            return self._gpu_schedule(inputs) == native.ConvSchedule.direct
+        return self.options.steps <= 16 or channels <= 32 or self._gpu_schedule(inputs) != native.ConvSchedule.sliding
 
     def reference(self, inputs: Inputs, constants: Constants) -> jax.Array:
         return reference.convolve(inputs, constants, self.options)
@@ -80,12 +78,17 @@ class Convolution(Built, Operation):
     def _shared(self) -> frozenset[str]:
         return NOISE | {"bias", "basis"} | (set() if self._is_dynamic else {"weights"})
 
+    def _gpu_schedule(self, inputs: Inputs) -> Any:
+        rank = 0 if inputs.basis is None else len(inputs.basis)
+        return gpu_plan(inputs.x, *self.options.mask_shape[-2:], dynamic=self._is_dynamic, rank=rank).schedule
+
     def _prepare(self, platform: Platform, constants: Constants, inputs: Inputs) -> Inputs:
         """XLA does what the platform's kernels cannot."""
         (*batch, count, _), options = inputs.x.shape, self.options
         if platform == "cuda" and inputs.basis is not None:
-            x, weights, bias, basis = jax.tree.map(lambda a: a.astype(roomy(a.dtype)), inputs)
-            inputs = Inputs(x, reference.from_basis(weights, basis, constants.bounds), bias, None)
+            x, weights, bias, basis = inputs = jax.tree.map(lambda a: a.astype(roomy(a.dtype)), inputs)
+            if not len(basis) or self._gpu_schedule(inputs) != native.ConvSchedule.sliding:
+                inputs = Inputs(x, reference.from_basis(weights, basis, constants.bounds), bias, None)
         if inputs.basis is not None or not options.renormalize:
             return inputs
         shape = (*batch, options.steps, *options.mask_shape[-2:])

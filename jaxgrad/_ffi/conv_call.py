@@ -1,6 +1,7 @@
 """One device's share of a convolution. `src/conv/arguments.h` has the layouts."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -13,7 +14,12 @@ from jaxgrad._ffi.library import Shapes, invoke_on, native
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.reference import conv as reference
 
-_CHUNK, _RUN, _MOST_HELD_TAPS, _LONG_FILTER_WARPS = native.conv_sizes
+
+def gpu_plan(x: Any, heads: int, taps: int, *, dynamic: bool, rank: int = 0, extras: bool = False) -> Any:
+    """The backward pass's, whose schedule the forward pass shares. `x` is `[..., inputs, channels]`."""
+    *items, inputs, channels = x.shape
+    sizes = math.prod(items), inputs, heads, channels // heads, taps, rank, x.dtype.itemsize
+    return native.conv_plan(native.ConvProblem(*sizes, dynamic, True, extras))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Call:
     def __call__(self, arrays: Arrays) -> Arrays:
         heads, depth = arrays["x"].shape[-2:]
         flat = {name: jax.lax.collapse(x, -2) if name in ("x", "bias", "d_y") else x for name, x in arrays.items()}
-        is_bare = self.platform == "cuda" and self._finishes(flat) and self._schedule(flat, heads).name == "direct"
+        is_bare = self._finishes(flat) and self._is_direct(self._plan(flat, heads))
         results = self._finished_by_xla(flat, heads) if is_bare else self._invoke(flat, heads)
         return {
             name: x.reshape(*x.shape[:-1], heads, depth) if name in ("y", "d_x", "d_bias") else x
@@ -41,9 +47,15 @@ class Call:
     def _has_extras(self, arrays: Arrays) -> bool:
         return self._finishes(arrays) or "resets" in arrays
 
-    def _schedule(self, arrays: Arrays, heads: int) -> Any:
-        x, taps, extras = arrays["x"], self.options.mask_shape[-1], self._has_extras(arrays)
-        return native.conv_schedule(self.dynamic, x.dtype.itemsize, heads, x.shape[-1] // heads, taps, extras)
+    def _plan(self, arrays: Arrays, heads: int) -> Any:
+        x, rank = arrays["x"], arrays["basis"].shape[1] if "basis" in arrays else 0
+        if self.platform != "cuda":
+            return native.ConvPlan(x.shape[-2])
+        taps, extras = self.options.mask_shape[-1], self._has_extras(arrays)
+        return gpu_plan(x, heads, taps, dynamic=self.dynamic, rank=rank, extras=extras)
+
+    def _is_direct(self, plan: Any) -> bool:
+        return self.platform == "cuda" and plan.schedule == native.ConvSchedule.direct
 
     def _finished_by_xla(self, arrays: Arrays, heads: int) -> Arrays:
         """For sizes whose schedules give just the sum over the taps. XLA drops that where no gradient needs it."""
@@ -91,16 +103,19 @@ class Call:
             mask_stride=np.int64(self.mask_stride),
             **{name: np.int64(size) for name, size in sizes.items()},
         )
-        in_parts = ("d_bias", "d_basis") if self.dynamic else ("d_bias", "d_weights")
-        return {name: x.sum(2) if name in in_parts else x for name, x in outputs.items() if name in results}
+        sums = {name: outputs[name] for name in results if name in outputs}
+        for name in sums.keys() & {"d_bias", "d_weights", "d_basis"}:
+            if name == "d_basis" or (name == "d_weights" and not self.dynamic):
+                sums[name] = sums[name].sum((2, -2))
+            elif name == "d_bias" or sums[name].ndim > arrays["weights"].ndim:
+                sums[name] = sums[name].sum(2)
+        return sums
 
     def _buffers(self, arrays: Arrays, heads: int) -> tuple[Shapes, Shapes]:
         """The results, and the scratch."""
         x, weights, backward = arrays["x"], arrays["weights"], "d_y" in arrays
-        (*items, inputs, channels), taps = x.shape, self.options.mask_shape[-1]
-        schedule = self._schedule(arrays, heads) if self.platform == "cuda" else None
-        chunks, runs = -(-inputs // _CHUNK), -(-inputs // _RUN)
-        parts = chunks * (1 if schedule is None else native.conv_gradient_parts(schedule, channels // heads))
+        (*items, _, channels), taps = x.shape, self.options.mask_shape[-1]
+        plan = self._plan(arrays, heads)
 
         def own(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, x.dtype)
@@ -110,17 +125,20 @@ class Call:
 
         results: Shapes = {"y": own(*items, self.options.steps, channels)}
         if backward:
+            filters = heads, plan.head_parts, taps
+            d_weights = own(*weights.shape) if self.dynamic else widened(*items, plan.chunks, *filters)
+            if "basis" in arrays and self.platform == "cuda":
+                d_weights = widened(*items, plan.rank_parts, *weights.shape[2:])
             results = {
                 "d_x": own(*x.shape),
-                "d_weights": own(*weights.shape) if self.dynamic else widened(*items, parts, heads, taps),
-                "d_bias": widened(*items, chunks if schedule is None else runs, channels) if "bias" in arrays else None,
-                "d_basis": widened(*items, chunks, *arrays["basis"].shape[1:]) if "basis" in arrays else None,
+                "d_weights": d_weights,
+                "d_bias": widened(*items, plan.bias_chunks, channels) if "bias" in arrays else None,
+                "d_basis": widened(*items, plan.chunks, weights.shape[-1], *filters) if "basis" in arrays else None,
             }
-        if schedule != native.ConvSchedule.direct:
+        if not self._is_direct(plan):
             return results, {}
-        d_filters = widened(*weights.shape) if self.dynamic else widened(*items, chunks, taps, channels)
+        d_filters = widened(*weights.shape) if self.dynamic else widened(*items, plan.chunks, taps, channels)
         return results, {
             "filters": widened(*weights.shape) if self.dynamic else widened(items[0], taps, channels),
             "d_filters": d_filters if backward else None,
-            "rows": widened(_LONG_FILTER_WARPS, 2, taps) if taps > _MOST_HELD_TAPS else None,
         }

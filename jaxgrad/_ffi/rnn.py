@@ -20,7 +20,7 @@ from jaxgrad.types import RNNWeights
 
 _DEAD, _CLEAR = 1, 2
 
-# `with force_schedule(name)` makes what is traced inside run "cluster", "grid" or "stepwise". For tests and benchmarks.
+# `with force_schedule(name)` makes what is traced inside run one of `native.Schedule`. For tests and benchmarks.
 force_schedule = jax.make_user_context("any")
 
 
@@ -137,9 +137,9 @@ class Recurrent(Built, Operation):
         gates, hidden, features = self.cell.gates, inputs.states[0][0].shape[-1], inputs.x.shape[-1]
         padded, aligned = round_up(hidden, HIDDEN_MULTIPLE), round_up(features, ALIGNED_DEPTH)
 
-        def matrix(w: jax.Array, rows: int) -> jax.Array:
-            columns = _pad_units(w.reshape(len(w), gates, hidden), padded)
-            return pad_axis(columns, 0, rows).reshape(rows, gates * padded)
+        weights = [
+            pad_weights(self.cell, w._replace(bias=None, recurrent_bias=None), aligned, padded) for w in inputs.weights
+        ]
 
         def parameters(w: RNNWeights, threshold: jax.Array | None) -> jax.Array:
             dtype = wide(inputs.x.dtype)
@@ -154,8 +154,8 @@ class Recurrent(Built, Operation):
 
         return _Packed(
             x=pad_axis(inputs.x, -1, aligned),
-            kernel=jnp.concatenate([matrix(w.kernel, aligned) for w in inputs.weights], axis=1),
-            weights=jnp.stack([matrix(w.recurrent_kernel, padded) for w in inputs.weights]),
+            kernel=jnp.concatenate([w.kernel for w in weights], axis=1),
+            weights=jnp.stack([w.recurrent_kernel for w in weights]),
             parameters=_pad_units(jnp.stack(list(map(parameters, inputs.weights, inputs.thresholds))), padded),
             initial=_pack_states(inputs.states, padded),
         )
@@ -197,7 +197,7 @@ class Recurrent(Built, Operation):
             0 if controls.resets is None else _CLEAR * clearing(controls, back)[0]
             for back in self._reversed(directions)
         ]
-        return jnp.stack([dead + clear for clear in clears], axis=-1).astype(jnp.uint8)
+        return jnp.stack([dead + clear for clear in clears], axis=-1).astype(jnp.uint32)
 
     def _cut_at_end(self, final: jax.Array, controls: Controls) -> jax.Array:
         """A cut that no live step follows clears the final state, or its cotangent."""
@@ -226,6 +226,17 @@ def clearing(controls: Controls, reverse: bool) -> tuple[jax.Array, jax.Array]:
     served = jax.lax.cummax(jnp.where(live, passed, 0), time, reverse)
     earlier = jnp.roll(served, -1 if reverse else 1, -1).at[..., -1 if reverse else 0].set(0)
     return live & (passed > earlier), at_end | (passed.max(-1) > served.max(-1))
+
+
+def pad_weights(cell: Cell, weights: RNNWeights, features: int, hidden: int) -> RNNWeights:
+    """For a wider input, and more units."""
+
+    def pad(w: jax.Array) -> jax.Array:
+        by_gate = w.reshape(*w.shape[:-1], cell.gates, w.shape[-1] // cell.gates)
+        return jax.lax.collapse(_pad_units(by_gate, hidden), -2)
+
+    w: RNNWeights = jax.tree.map(pad, weights)
+    return w._replace(kernel=pad_axis(w.kernel, 0, features), recurrent_kernel=pad_axis(w.recurrent_kernel, 0, hidden))
 
 
 def _pad_units(columns: jax.Array, padded: int) -> jax.Array:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgrad._arrays import Arrays, wide
+from jaxgrad._arrays import Arrays, round_up, wide
 from jaxgrad._ffi import devices
 from jaxgrad._ffi.library import Shapes, invoke, invoke_on, native
 from jaxgrad._transforms.platforms import Platform
@@ -36,6 +37,18 @@ def sizes_of(cell: Cell) -> CellSizes:
     return CellSizes(*native.cell_sizes[cell.name])
 
 
+def sweeps_microseconds(cell: Cell, element_bytes: int, batch: int, hidden: int, layers: int, steps: int) -> float:
+    """The planner's estimate for both ways on this machine's GPU. Without a persistent schedule it is infinite."""
+    problems = (
+        native.cell_problem(
+            cell.name, layers, batch, steps, round_up(hidden, HIDDEN_MULTIPLE), element_bytes, backward, False
+        )
+        for backward in (False, True)
+    )
+    plans = (native.plan(problem, devices.gpu_limits()[0], native.Schedule.any) for problem in problems)
+    return sum(math.inf if plan.schedule == native.Schedule.stepwise else plan.microseconds for plan in plans)
+
+
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """One direction of differentiation through time, for `Kernel.run`."""
@@ -59,10 +72,6 @@ class Sweep:
     def _handler(self) -> str:
         return "rnn_backward" if self.backward else "rnn_forward"
 
-    @property
-    def _carried(self) -> int:
-        return sizes_of(self.cell).states + self.backward * sizes_of(self.cell).learned
-
     def _results(self, weights: jax.Array, rows: tuple[int, ...]) -> Shapes:
         sizes, hidden = sizes_of(self.cell), weights.shape[2]
         groups, batch, _, directions = rows
@@ -70,7 +79,8 @@ class Sweep:
         def planes(count: int) -> jax.ShapeDtypeStruct | None:
             return jax.ShapeDtypeStruct((*rows, count * hidden), weights.dtype) if count else None
 
-        carried = jax.ShapeDtypeStruct((groups, batch, directions, self._carried, hidden), wide(weights.dtype))
+        slots = sizes.states + self.backward * sizes.learned
+        carried = jax.ShapeDtypeStruct((groups, batch, directions, slots, hidden), wide(weights.dtype))
         if self.backward:
             d_recurrent = planes(sizes.gates * sizes.split_gradient)
             return {"carried": carried, "d_input": planes(sizes.gates), "d_recurrent": d_recurrent}
@@ -92,19 +102,9 @@ class Sweep:
     def _on_cuda(self, operands: dict[str, Any], results: Shapes, rows: tuple[int, ...]) -> Arrays:
         groups, batch, steps, directions = rows
         weights = operands["weights"]
-        problem = native.Problem(
-            layers=groups * directions,
-            batch=batch,
-            steps=steps,
-            hidden=weights.shape[2],
-            sums=1 if self.backward else self.cell.gates,
-            sent=self.cell.gates if self.backward else 1,
-            fits_helpers=native.fits_helpers(self._carried),
-            carried=self._carried,
-            element_bytes=weights.dtype.itemsize,
-            backward=self.backward,
-            precise=(precise := weights.dtype == jnp.float32 and self.precision not in _REDUCED_PRECISIONS),
-        )
+        precise = weights.dtype == jnp.float32 and self.precision not in _REDUCED_PRECISIONS
+        sizes = groups * directions, batch, steps, weights.shape[2], weights.dtype.itemsize
+        problem = native.cell_problem(self.cell.name, *sizes, self.backward, precise)
         wanted = native.Schedule[self.schedule]
         if any(native.plan(problem, gpu, wanted).schedule == native.Schedule.stepwise for gpu in devices.gpu_limits()):
             if self.schedule not in ("any", "stepwise") and devices.cuda_devices() and batch * groups:

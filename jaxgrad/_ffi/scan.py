@@ -176,7 +176,7 @@ class FusedScan(Operation):
                 (*(f.size for f in (*frame.groups, *frame.batch)), steps),
             )
 
-        flags = [flag(node).astype(jnp.uint8) << bit for bit, node in enumerate(operands.flags)]
+        flags = [flag(node).astype(jnp.uint32) << bit for bit, node in enumerate(operands.flags)]
         packed = _Packed(
             initial=stacked([slot.start for slot in core.slots], starts),
             held=stacked([node.detail for node in operands.held], sources),

@@ -159,6 +159,10 @@ class Sweep:
                 plan = native.plan(problem, devices.gpu_limits()[0], _Schedule[self.schedule])
                 if plan.schedule == _Schedule.stepwise:
                     break
+                if plan.schedule == _Schedule.block:
+                    lanes = native.lone_lanes(hidden)
+                    binary = for_cuda(passes, "lone_block", "block_sweep", core.product_type, lanes, hidden)
+                    return _Call(plan.schedule, passes, binary, lanes, plan, problem.scratch_bytes)
                 is_grid = plan.schedule == _Schedule.grid
                 team = is_grid, passes.totals, plan.blocks, plan.units, core.axes.frame.units
                 options = is_grid, plan.helpers, *[_template("cuda::TeamTotals", *team)] * (passes.totals > 0)
@@ -205,6 +209,8 @@ class Sweep:
             backward=self.routine.backward,
             precise=self._is_precise,
             fits_helpers=fits_helpers,
+            read_bytes=sum(stream.planes * stream.dtype.itemsize for stream in self.routine.reads),
+            written_bytes=sum(stream.planes * stream.dtype.itemsize for stream in self.routine.writes),
             totals=passes.totals,
             totals_a_step=len(passes.inline) / len(passes.stages),
         )

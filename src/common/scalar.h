@@ -60,12 +60,13 @@ JAXGRAD_INLINE Real maximum(Real a, Real b) {
 }
 
 JAXGRAD_INLINE double exponential(double x) { return exp(x); }
-JAXGRAD_INLINE float exponential(float x) {
+// Of x times a constant, which then costs nothing.
+JAXGRAD_INLINE float exponential(float x, float factor = 1) {
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * (factor * 1.44269504f)));
   return x;
 #else
-  return expf(x);
+  return expf(factor * x);
 #endif
 }
 
@@ -102,7 +103,7 @@ JAXGRAD_INLINE float logistic(float x) { return reciprocal(1 + exponential(-x));
 
 JAXGRAD_INLINE double hyperbolic_tangent(double x) { return tanh(x); }
 JAXGRAD_INLINE float hyperbolic_tangent(float x) {
-  const float closed = 1 - 2 * reciprocal(1 + exponential(2 * x));
+  const float closed = fmaf(-2, reciprocal(1 + exponential(x, 2)), 1);
   return x * x < kTanhSeriesBound ? tanh_series(x) : closed;
 }
 

@@ -8,9 +8,7 @@
 
 namespace jaxgrad::conv {
 
-// The gradient of what all steps share comes out as partial sums: for each chunk of steps, or on a GPU the bias's for
-// each run.
-inline constexpr int kChunk = 128, kRun = 32;
+inline constexpr int kChunk = 128;  // steps whose gradients are summed in one go, except when sliding
 
 struct Span {
   int64_t begin, end;
@@ -41,8 +39,10 @@ struct Arguments {
 
   const T* d_y;
   T* d_x;
-  T* d_weights;       // if dynamic
-  Wide<T>* d_chunks;  // if not: [item, chunks, parts, heads, taps], with the parts that plan.h gives
+  T* d_weights;  // if dynamic
+  // Or in the parts that plan.h gives: [item, chunks, heads, head parts, taps], and on a GPU with a basis [item, rank
+  // parts, steps, rank].
+  Wide<T>* d_parts;
 
   // Scratch of the direct schedule: as `weights` if dynamic, else [group, taps, channels] and [item, chunks, taps,
   // channels].
@@ -54,14 +54,12 @@ struct Arguments {
   const uint8_t* resets;  // [item, steps]: 1 where a cut lies just before the step, else 0
   int rank;
   bool silu, residual;
-  Wide<T>* d_bias;   // [item, chunks or runs, channels]
-  Wide<T>* d_basis;  // [item, chunks, rank, heads, taps]
+  Wide<T>* d_bias;   // [item, bias chunks, channels]
+  Wide<T>* d_basis;  // [item, chunks, rank, heads, head parts, taps]
 
   JAXGRAD_INLINE int64_t items() const { return groups * batch; }
   JAXGRAD_INLINE int channels() const { return heads * depth; }
   JAXGRAD_INLINE int64_t chunks() const { return ceil_div(greater(inputs, steps), kChunk); }
-  JAXGRAD_INLINE int64_t runs() const { return ceil_div(greater(inputs, steps), kRun); }
-  JAXGRAD_INLINE bool has_extras() const { return bias || resets || silu || residual; }
   // The tap that lands on a step's own input. The inputs may start with a history.
   JAXGRAD_INLINE int own_tap() const { return padding + int(inputs - steps); }
 
@@ -69,6 +67,13 @@ struct Arguments {
     if (!bounds) return {{0, inputs}, {0, steps}};
     const int32_t* b = bounds + 3 * item;
     return {{greater(b[0], 0), lesser<int64_t>(b[1], inputs)}, {0, lesser<int64_t>(b[2], steps)}};
+  }
+
+  // The taps of a step that land on real inputs.
+  JAXGRAD_INLINE Span real_taps(int64_t item, int64_t step) const {
+    const Span real = bounds_of(item).inputs;
+    const int64_t first = lesser<int64_t>(greater<int64_t>(real.begin - step + padding, 0), taps);
+    return {first, greater(lesser<int64_t>(real.end - step + padding, taps), first)};
   }
 
   // The taps that no cut parts from tap `own`, which lands on `step`. The history's steps are negative.
@@ -82,28 +87,6 @@ struct Arguments {
     while (begin > 0 && !follows_cut(begin)) --begin;
     while (end < taps && !follows_cut(end)) ++end;
     return {begin, end};
-  }
-};
-
-// The forward pass reads x and writes y. The gradient of x is the same sum from d_y to d_x, with the taps reversed
-// and each taken from the filter of the row that is read.
-template <class T>
-struct Pass {
-  const T* from;
-  T* to;
-  Span readable, live;
-  int64_t rows;  // of `to`
-  int padding;
-
-  JAXGRAD_INLINE Pass(const Arguments<T>& a, int64_t item, bool transposed) {
-    const Bounds bounds = a.bounds_of(item);
-    const int64_t x = item * a.inputs * a.channels(), y = item * a.steps * a.channels();
-    from = transposed ? a.d_y + y : a.x + x;
-    to = transposed ? a.d_x + x : a.y + y;
-    readable = transposed ? bounds.outputs : bounds.inputs;
-    live = transposed ? bounds.inputs : bounds.outputs;
-    rows = transposed ? a.inputs : a.steps;
-    padding = transposed ? a.taps - 1 - a.padding : a.padding;
   }
 };
 

@@ -59,15 +59,20 @@ Arguments<T> read_operands(Buffers& b, const Options& o) {
   return a;
 }
 
-// A lightweight filter's gradient has `parts` for each chunk, and the bias's has `bias_parts` in all.
 template <class T>
-void read_results(Buffers& b, Arguments<T>& a, bool backward, int parts, int64_t bias_parts) {
+void read_results(Buffers& b, Arguments<T>& a, bool backward, const Plan& p) {
   if (!backward) return void(a.y = b.result<T>("y", {a.groups, a.batch, a.steps, a.channels()}));
   a.d_x = b.result<T>("d_x", {a.groups, a.batch, a.inputs, a.channels()});
-  if (a.dynamic) a.d_weights = b.result<T>("d_weights", weights_shape(a));
-  if (!a.dynamic) a.d_chunks = b.result<Wide<T>>("d_weights", {a.groups, a.batch, a.chunks() * parts, a.heads, a.taps});
-  a.d_bias = b.result<Wide<T>>("d_bias", {a.groups, a.batch, bias_parts, a.channels()}, !a.bias);
-  a.d_basis = b.result<Wide<T>>("d_basis", {a.groups, a.batch, a.chunks(), a.rank, a.heads, a.taps}, !a.basis);
+  if (!a.dynamic) {
+    a.d_parts = b.result<Wide<T>>("d_weights", {a.groups, a.batch, p.chunks, a.heads, p.head_parts, a.taps});
+  } else if (a.rank && p.schedule == Schedule::kSliding) {
+    a.d_parts = b.result<Wide<T>>("d_weights", {a.groups, a.batch, p.rank_parts, a.steps, a.rank});
+  } else {
+    a.d_weights = b.result<T>("d_weights", weights_shape(a));
+  }
+  a.d_bias = b.result<Wide<T>>("d_bias", {a.groups, a.batch, p.bias_chunks, a.channels()}, !a.bias);
+  a.d_basis =
+      b.result<Wide<T>>("d_basis", {a.groups, a.batch, p.chunks, a.rank, a.heads, p.head_parts, a.taps}, !a.basis);
 }
 
 template <class Kernels, class T>
@@ -88,7 +93,7 @@ ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   auto b = Buffers::on_cpu("conv", operands, results);
   return dispatch_type<float, double>(b.type(0), [&]<class T>(T) {
     Arguments<T> a = read_operands<T>(b, options);
-    read_results(b, a, options.backward, 1, a.chunks());
+    read_results(b, a, options.backward, Plan(a.inputs));
     return b.finish([&] {
       return cpu::failure_unless(
           cpu::with_isa([&](auto isa) { return walk<CpuKernels<isa(), T>>(a, options.backward, cpu::Workers(pool)); }));
@@ -108,28 +113,32 @@ void read_scratch(Buffers& b, Arguments<T>& a, bool backward) {
   a.d_filters = b.result<Wide<T>>("d_filters", a.dynamic ? weights_shape(a) : chunks, !backward);
 }
 
+template <class T, bool kBackward>
+Failure launch_on_chip(const Arguments<T>& a, const Plan& p, Stream stream) {
+  if (p.schedule == Schedule::kBanded) return launch_banded<T, kBackward>(a, p, stream);
+  if constexpr (!std::is_same_v<T, Half>) {
+    if (a.rank) return launch_from_basis<T, kBackward>(a, p, stream);
+  }
+  return (a.dynamic ? launch_dynamic<T, kBackward> : launch_lightweight<T, kBackward>)(a, p, stream);
+}
+
 ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
   Buffers b("conv", operands, results);
   return dispatch_type<float, double, BFloat16, Half>(b.type(0), [&]<class T>(T) {
     Arguments<T> a = read_operands<T>(b, options);
-    const Schedule schedule = choose_schedule(a.dynamic, sizeof(T), a.heads, a.depth, a.taps, options.extras);
-    b.expect(options.extras || !a.has_extras(), "the extras were not announced");
-    b.expect(!a.basis, "no GPU schedule has a basis");
-    read_results(b, a, options.backward, gradient_parts(schedule, a.depth), a.runs());
-    if (schedule == Schedule::kDirect) read_scratch(b, a, options.backward);
-    Wide<T>* rows = a.taps > kMostHeldTaps ? b.result<Wide<T>>("rows", {kLongFilterWarps, 2, a.taps}) : nullptr;
+    const Plan p = plan({a.items(), a.inputs, a.heads, a.depth, a.taps, a.rank, sizeof(T), a.dynamic, options.backward,
+                         options.extras});
+    b.expect(options.extras || !(a.bias || a.resets || a.silu || a.residual), "the extras were not announced");
+    b.expect(!a.basis || (p.schedule == Schedule::kSliding && !std::is_same_v<T, Half>), "no schedule has this basis");
+    read_results(b, a, options.backward, p);
+    if (p.schedule == Schedule::kDirect) read_scratch(b, a, options.backward);
     return b.finish([&]() -> Failure {
       if (a.items() == 0) return nullptr;
-      if (schedule == Schedule::kNarrow) return launch_narrow(a, options.backward, stream);
       if constexpr (sizeof(T) <= 4) {
-        if (schedule == Schedule::kSliding)
-          return (a.dynamic ? launch_sliding_dynamic<T> : launch_sliding_lightweight<T>)(a, options.backward, stream);
-        if (schedule == Schedule::kTiled) return launch_tiled(a, options.backward, stream);
+        if (p.schedule != Schedule::kDirect)
+          return (options.backward ? launch_on_chip<T, true> : launch_on_chip<T, false>)(a, p, stream);
       }
-      if constexpr (sizeof(T) == 2) {
-        if (schedule == Schedule::kBanded) return launch_banded(a, options.backward, stream);
-      }
-      return launch_direct(a, options.backward, rows, stream);
+      return launch_direct(a, options.backward, stream);
     });
   });
 }

@@ -28,29 +28,18 @@ struct AllTaps {
   }
 };
 
-// `Real` may hold a tap of several filters, if they cover the same taps and drop none.
-template <class T, class Taps, class Real = Wide<T>>
-class Filter {
+// The softmax over `count` taps from `first` on, if there is one. `Real` may hold a tap of several filters.
+template <class Taps, class Real>
+class Softmax {
  public:
-  // A lightweight filter is the same at every step, and is never renormalised. A filter that is not live has no taps.
-  JAXGRAD_INLINE Filter(const Arguments<T>& a, Taps taps, int64_t item, int64_t step, int head, bool live)
-      : a_(a), taps_(taps), count_(live ? a.taps : 0) {
-    if (a.renormalize && live) {
-      const Span real = a.bounds_of(item).inputs;
-      first_ = lesser<int64_t>(greater<int64_t>(real.begin - step + a.padding, 0), a.taps);
-      count_ = greater<int64_t>(lesser<int64_t>(real.end - step + a.padding, a.taps) - first_, 0);
-    }
-    if (a.dropout.seeds && live) {
-      group_ = item / a.batch;
-      position_ = a.dropout.starts[item].value() + step * a.mask_stride + head * a.taps;
-    }
-  }
+  JAXGRAD_INLINE Softmax(bool applies, Taps taps, int first, int count)
+      : applies_(applies), taps_(taps), first_(first), count_(count) {}
 
-  // Turns weights into their softmax, if there is one. Unused slots may hold anything, and get 0.
-  JAXGRAD_INLINE void normalise(Real* w) const {
-    const Real absent = a_.softmax ? -INFINITY : 0;
+  // Unused slots may hold anything, and get 0.
+  JAXGRAD_INLINE void normalise(auto w) const {
+    const Real absent = applies_ ? -INFINITY : 0;
     taps_.each([&](int slot, int k) { w[slot] = covers(k) ? w[slot] : absent; });
-    if (!a_.softmax) return;
+    if (!applies_) return;
     Real highest = -INFINITY, total = 0;
     taps_.each([&](int slot, int) { highest = maximum(highest, w[slot]); });
     highest = taps_.across(highest, [](Real x, Real y) { return maximum(x, y); });
@@ -59,34 +48,60 @@ class Filter {
     taps_.each([&](int slot, int k) { w[slot] = covers(k) ? w[slot] * inverse : 0; });
   }
 
-  JAXGRAD_INLINE void drop(Real* w) const {
-    if (!a_.dropout.seeds) return;
-    DropoutMask mask(a_.dropout.seeds[group_]);
-    const Real scale = a_.dropout.scales[group_];
-    const auto is_kept = taps_.ask([&](int k) { return covers(k) && mask.keeps(position_ + k); });
-    taps_.each([&](int slot, int) { w[slot] = is_kept(slot) ? w[slot] * scale : 0; });
-  }
-
-  // Turns the filter's gradient into the weights', given what normalise() made of them.
-  JAXGRAD_INLINE void pull_back(const Real* normalised, Real* d) const {
+  // Turns the gradient of what normalise() made into that of the weights.
+  JAXGRAD_INLINE void pull_back(auto normalised, auto d) const {
     taps_.each([&](int slot, int k) { d[slot] = covers(k) ? d[slot] : 0; });
-    drop(d);
-    if (!a_.softmax) return;
+    if (!applies_) return;
     Real mean = 0;
     taps_.each([&](int slot, int) { mean += normalised[slot] * d[slot]; });
     mean = sum(mean);
     taps_.each([&](int slot, int k) { d[slot] = covers(k) ? normalised[slot] * (d[slot] - mean) : 0; });
   }
 
- private:
+ protected:
   JAXGRAD_INLINE bool covers(int tap) const { return uint32_t(tap - first_) < uint32_t(count_); }
   JAXGRAD_INLINE Real sum(Real x) const {
     return taps_.across(x, [](Real a, Real b) { return a + b; });
   }
 
-  const Arguments<T>& a_;
+  const bool applies_;
   const Taps taps_;
-  int first_ = 0, count_;
+  int first_, count_;
+};
+
+// The softmax, and then dropout. Several filters in one `Real` must cover the same taps, and drop none.
+template <class T, class Taps, class Real = Wide<T>>
+class Filter : public Softmax<Taps, Real> {
+  using Base = Softmax<Taps, Real>;
+  using Base::count_, Base::first_, Base::taps_;
+
+ public:
+  // A lightweight filter is the same at every step, and is never renormalised. A filter that is not live has no taps.
+  JAXGRAD_INLINE Filter(const Arguments<T>& a, Taps taps, int64_t item, int64_t step, int head, bool live)
+      : Base(a.softmax, taps, 0, live ? a.taps : 0), a_(a) {
+    if (a.renormalize && live) {
+      const Span real = a.real_taps(item, step);
+      first_ = real.begin, count_ = real.end - real.begin;
+    }
+    if (a.dropout.seeds && live) {
+      group_ = item / a.batch;
+      position_ = a.dropout.starts[item].value() + step * a.mask_stride + head * a.taps;
+    }
+  }
+
+  JAXGRAD_INLINE void drop(auto w) const {
+    if (!a_.dropout.seeds) return;
+    DropoutMask mask(a_.dropout.seeds[group_]);
+    const Real scale = a_.dropout.scales[group_];
+    const auto is_kept = taps_.ask([&](int k) { return this->covers(k) && mask.keeps(position_ + k); });
+    taps_.each([&](int slot, int) { w[slot] = is_kept(slot) ? w[slot] * scale : 0; });
+  }
+
+  // From the filter's gradient to the weights'.
+  JAXGRAD_INLINE void pull_back(auto normalised, auto d) const { drop(d), Base::pull_back(normalised, d); }
+
+ private:
+  const Arguments<T>& a_;
   int64_t group_ = 0;
   uint64_t position_ = 0;
 };

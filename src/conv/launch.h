@@ -15,23 +15,22 @@ struct CpuKernels {
   static void backward(const Arguments<T>& a, Span range, T* work, const T** terms);
 };
 
-// `rows` is scratch for filters too long for registers.
 template <class T>
-Failure launch_direct(const Arguments<T>& a, bool backward, Wide<T>* rows, Stream stream);
+Failure launch_direct(const Arguments<T>& a, bool backward, Stream stream);
 
-template <class T>
-Failure launch_banded(const Arguments<T>& a, bool backward, Stream stream);
+template <class T, bool kBackward>
+Failure launch_banded(const Arguments<T>& a, const Plan& plan, Stream stream);
 
-template <class T>
-Failure launch_tiled(const Arguments<T>& a, bool backward, Stream stream);
+// The sliding schedule, for each source of filters.
+template <class T, bool kBackward>
+Failure launch_lightweight(const Arguments<T>& a, const Plan& plan, Stream stream);
+template <class T, bool kBackward>
+Failure launch_dynamic(const Arguments<T>& a, const Plan& plan, Stream stream);
+template <class T, bool kBackward>
+Failure launch_from_basis(const Arguments<T>& a, const Plan& plan, Stream stream);
 
-template <class T>
-Failure launch_narrow(const Arguments<T>& a, bool backward, Stream stream);
-
-template <class T>
-Failure launch_sliding_dynamic(const Arguments<T>& a, bool backward, Stream stream);
-
-template <class T>
-Failure launch_sliding_lightweight(const Arguments<T>& a, bool backward, Stream stream);
+#define JAXGRAD_LAUNCH(name, T)                                              \
+  template Failure name<T, false>(const Arguments<T>&, const Plan&, Stream); \
+  template Failure name<T, true>(const Arguments<T>&, const Plan&, Stream);
 
 }  // namespace jaxgrad::conv

@@ -1,59 +1,73 @@
-// Chooses how a GPU runs a convolution. Python asks too, since the schedule sets the shapes of some buffers.
+// Chooses how a GPU runs a convolution. Python asks too, since the plan sets the shapes of some buffers.
 #pragma once
 
+#include <bit>
 #include <numeric>
+
+#include "conv/arguments.h"
 
 namespace jaxgrad::conv {
 
-enum class Schedule { kDirect, kSliding, kNarrow, kBanded, kTiled };
+enum class Schedule { kDirect, kSliding, kBanded };
 
-inline constexpr int kMostShortTaps = 8, kMostBandedTaps = 33, kMostTiledTaps = 64;
-inline constexpr int kMostNarrowDepth = 4;     // with a window of 4 rows; a longer one leaves registers for one channel
-inline constexpr int kMostHeadLanes = 256;     // a sliding block has whole dynamic heads
-inline constexpr int kMostTiledDepth = 256;    // a tile has whole heads, so wider ones leave too few blocks
-inline constexpr int kMostChannels = 1 << 24;  // for the schedules that keep a row's bytes in 32 bits
-// The longest filter that the direct schedule keeps in registers, and how many warps work on longer ones.
-inline constexpr int kMostHeldTaps = 256, kLongFilterWarps = 1024;
+inline constexpr int kMostShortTaps = 8;
+inline constexpr int kMostChannels = 1 << 24;  // for the sliding schedule, which keeps a row's bytes in 32 bits
 
-inline constexpr int kMostTapsWithExtras = 4;
+// A sliding block takes four runs of steps, and a thread mostly four channels.
+inline constexpr int kRuns = 4, kLongestRun = 128, kLane = 4;
+inline constexpr int kMostRank = 16, kMostBasisTaps = 4, kBasisChannels = 128;  // of a block
 
-// The rows of a thread's window, for a short filter.
+// The rows of a thread's window, and the most channels that it takes of a dynamic head.
 constexpr int window_rows(int taps) { return taps <= 4 ? 4 : kMostShortTaps; }
+constexpr int widest_lane(int bytes, int window) { return bytes == 2 && window == 4 ? 2 * kLane : kLane; }
 
-// The most channels of a lane, in the sliding schedule. A window may take 32 registers.
-constexpr int widest_lane(bool dynamic, int element_bytes, int window) {
-  return dynamic && element_bytes == 2 && window == 4 ? 8 : 4;
+// What the 99 KiB of shared memory hold that any supported GPU offers.
+constexpr int most_banded_taps(int bytes) { return bytes == 2 ? 65 : bytes == 4 ? 33 : 0; }
+
+struct Problem {
+  int64_t items, rows;
+  int heads, depth, taps, rank, element_bytes;
+  bool dynamic, backward;
+  bool extras;  // a bias, an activation, a residual or resets. The direct schedule has just the resets
+};
+
+// The gradient of what all steps share comes out as partial sums. The defaults are also the CPU's.
+struct Plan {
+  Schedule schedule = Schedule::kDirect;
+  int run = 0;
+  int64_t chunks, bias_chunks;  // of an item's steps
+  int head_parts = 1;           // of a head's channels
+  int rank_parts = 1;           // of all channels, for the weights of a basis
+
+  explicit Plan(int64_t rows) : chunks(ceil_div(rows, kChunk)), bias_chunks(chunks) {}
+};
+
+inline bool can_slide(const Problem& p) {
+  const int channels = p.heads * p.depth, lane = widest_lane(p.element_bytes, window_rows(p.taps));
+  if (p.element_bytes > 4 || p.taps > kMostShortTaps || channels == 0 || channels > kMostChannels) return false;
+  if (p.rank > kMostRank || (p.rank && p.taps > kMostBasisTaps)) return false;
+  if (p.rank || !p.dynamic) return channels % kLane == 0;
+  return std::has_single_bit(unsigned(p.depth)) && p.depth <= 32 * lane && channels * p.element_bytes % 4 == 0;
 }
 
-// A lane's channels must divide a dynamic head, or a lightweight row. They are fewer where the row would not fill half
-// a warp, or a dynamic head would have too few lanes to make its filters.
-constexpr int sliding_width(bool dynamic, int element_bytes, int heads, int depth, int taps) {
-  const int window = window_rows(taps);
-  int width = std::gcd(dynamic ? depth : heads * depth, widest_lane(dynamic, element_bytes, window));
-  while (width > 1 && (heads * depth <= 16 * width || (dynamic && 2 * depth <= window * width))) width /= 2;
-  return width;
-}
+inline Plan plan(const Problem& p) {
+  Plan plan(p.rows);
+  const int64_t head = int64_t(p.depth) * p.element_bytes;
+  const bool bands =
+      !p.extras && !p.rank && p.taps <= most_banded_taps(p.element_bytes) && head >= 32 && head % 16 == 0;
+  if (bands) plan.schedule = Schedule::kBanded;
+  if (!can_slide(p) || (bands && p.element_bytes == 2 && p.taps > 4)) return plan;
 
-// A lightweight filter's gradient has this many parts for each chunk: when sliding, one for each 32 channels of the row
-// that a head can reach into.
-constexpr int gradient_parts(Schedule schedule, int depth) {
-  return schedule == Schedule::kSliding ? (depth + 63 - std::gcd(depth, 32)) / 32 : 1;
-}
-
-// The extras are a bias, an activation, a residual and resets. The direct schedule has just the resets.
-constexpr Schedule choose_schedule(bool dynamic, int element_bytes, int heads, int depth, int taps, bool extras) {
-  const bool bands = element_bytes == 2 && taps <= kMostBandedTaps && depth % 16 == 0;
-  const bool has_short_rows = depth > 0 && heads * depth <= kMostChannels;
-  if (taps <= (extras ? kMostTapsWithExtras : kMostShortTaps) && has_short_rows) {
-    const int window = window_rows(taps), width = sliding_width(dynamic, element_bytes, heads, depth, taps);
-    if (dynamic && depth <= (window == 4 ? kMostNarrowDepth : 1)) return Schedule::kNarrow;
-    const bool fits = element_bytes <= 4 && (!dynamic || depth <= kMostHeadLanes * width);
-    if (fits && (extras || heads * depth > 16) && !(bands && window > 4)) return Schedule::kSliding;
-  }
-  if (extras) return Schedule::kDirect;
-  if (bands) return Schedule::kBanded;
-  const bool tiles = element_bytes <= 4 && taps <= kMostTiledTaps && depth <= kMostTiledDepth && has_short_rows;
-  return tiles ? Schedule::kTiled : Schedule::kDirect;
+  plan.schedule = Schedule::kSliding;
+  // Longer runs repeat fewer steps at their ends, and shorter ones fill the GPU.
+  constexpr int64_t kFullGpu = 1 << 18;
+  plan.run = p.rank || (p.backward && !p.dynamic) ? kLongestRun : p.taps > 4 ? 64 : 32;
+  while (plan.run > 16 && p.items * p.rows / plan.run * p.heads * p.depth < kFullGpu) plan.run /= 2;
+  plan.chunks = ceil_div(p.rows, kRuns * plan.run), plan.bias_chunks = kRuns * plan.chunks;
+  if (p.rows > 0) plan.run = round_up(ceil_div(p.rows, plan.bias_chunks), 4);
+  plan.head_parts = p.rank ? p.depth : p.depth / std::gcd(p.depth, 32);
+  plan.rank_parts = ceil_div(p.heads * p.depth, kBasisChannels);
+  return plan;
 }
 
 }  // namespace jaxgrad::conv

@@ -174,6 +174,22 @@ ffi::Error check_on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::Remain
       [&](void* to, int64_t bytes) { return cuda::fill(to, 0, bytes, stream); });
 }
 
+ffi::Error sort_on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  Buffers b("Graph.from_edges", operands, results);
+  const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), edges = b.extent(0, 2);
+  Sorting s{groups * batch, int(edges)};
+  for (int side = 0; side < 2; ++side) {
+    const int64_t nodes = b.result_extent(3 * side, 2) - 1;
+    b.expect(nodes >= 0 && greater(nodes, edges) < (1 << 30), "needs under 2^30 nodes and edges");
+    s.nodes[side] = nodes, s.ends[side] = b.operand<int32_t>("ends", {groups, batch, edges});
+    s.offsets[side] = b.result<int32_t>("offsets", {groups, batch, nodes + 1});
+    s.neighbours[side] = b.result<int32_t>("neighbours", {groups, batch, edges});
+    s.ids[side] = b.result<int32_t>("ids", {groups, batch, edges});
+  }
+  return b.finish([&] { return launch_sort(s, stream); });
+}
+
+XLA_FFI_DEFINE_HANDLER(kSortOnCuda, sort_on_cuda, bind_cuda(), {kReplayable});
 XLA_FFI_DEFINE_HANDLER(kCuda, on_cuda, bind_cuda().Attrs<Options>(), {kReplayable});
 XLA_FFI_DEFINE_HANDLER(kCheckOnCuda, check_on_cuda, bind_cuda());  // synchronises, so it cannot be replayed
 
@@ -187,6 +203,7 @@ void add_handlers(Handlers& handlers) {
   handlers.push_back({"graph_check", "cpu", kCheckOnCpu});
 #ifdef JAXGRAD_CUDA
   handlers.push_back(cuda_handler<kCuda>("graph"));
+  handlers.push_back(cuda_handler<kSortOnCuda>("graph_sort"));
   handlers.push_back({"graph_check", "CUDA", kCheckOnCuda});
 #endif
 }

@@ -28,4 +28,15 @@ Failure launch_aggregate(const PairArguments<T>& a, const Hubs& hubs, Stream str
 template <class T>
 Failure launch_map(const Arguments<T>& a, Stream stream);
 
+// Each array is by sender, then by receiver, and leads with an axis for the graphs.
+struct Sorting {
+  int64_t graphs;
+  int edges, nodes[2];
+  const int32_t* ends[2];
+  int32_t *offsets[2], *neighbours[2], *ids[2];
+};
+inline constexpr int kSortedNodes = 256;  // by one block
+
+Failure launch_sort(const Sorting& sorting, Stream stream);
+
 }  // namespace jaxgrad::graph

@@ -13,7 +13,7 @@ namespace jaxgrad::rnn {
 // Callers pad the hidden size to a multiple of this.
 inline constexpr int kHiddenMultiple = 16;
 
-enum RowFlags : uint8_t {
+enum RowFlags : uint32_t {
   kDead = 1,   // carries the state and puts out zeros
   kClear = 2,  // starts from a zero state
 };
@@ -54,7 +54,7 @@ struct SweepArguments {
   Shape shape;
   const T* weights;           // [layer, fed back · hidden, gates · hidden]
   const Wide<T>* parameters;  // [layer, parameters, hidden]
-  const uint8_t* flags;       // [row], or null
+  const uint32_t* flags;      // [row], or null. In words, the least that cp.async copies
   const Wide<T>* zoneout;     // [row, hidden], or null
   const Wide<T>* initial;     // [sequence, states, hidden]: the state, or the final state's cotangent
   Wide<T>* carried;           // [sequence, carried, hidden]: the final state, or its and the parameters' gradients

@@ -32,7 +32,7 @@ Arguments<T, kBackward> read_arguments(Buffers& b, bool reverse) {
   a.shape = {groups, batch, steps, int(directions), int(hidden), reverse};
   a.weights = b.operand<T>("weights", {groups, directions, hidden, width});
   a.parameters = b.operand<Wide<T>>("parameters", {groups, directions, Cell::kParameters, hidden});
-  a.flags = b.operand<uint8_t>("flags", {groups, batch, steps, directions}, kOptional);
+  a.flags = b.operand<uint32_t>("flags", {groups, batch, steps, directions}, kOptional);
   a.zoneout = b.operand<Wide<T>>("zoneout", rows(hidden), kOptional);
   a.initial = b.operand<Wide<T>>("initial", {groups, batch, directions, Cell::kStates, hidden});
   a.carried = b.result<Wide<T>>("carried", {groups, batch, directions, CellSizes<Cell, kBackward>::kCarried, hidden});
@@ -87,7 +87,7 @@ ffi::Error persistent(Stream stream, ffi::RemainingArgs operands, ffi::Remaining
                       bool reverse, bool precise, int32_t schedule) {
   Buffers buffers(cell, operands, results);
   const auto run = [&]<class Cell, class T>(Cell, T, const auto& a) -> Failure {
-    const Problem problem = problem_of<CellSizes<Cell, kBackward>>(a.shape, sizeof(T), precise);
+    const Problem problem = problem_of(cell, a.shape, sizeof(T), kBackward, precise);
     uint8_t* scratch = buffers.result<uint8_t>("scratch", {scratch_bytes(problem)});
     if (buffers.failed()) return nullptr;
     Plan chosen;

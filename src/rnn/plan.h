@@ -42,8 +42,41 @@ constexpr int sources_a_batch(int sums) { return sums == 1 ? 8 : 2; }
 // Of a block, in the stepwise and the unitwise schedule.
 inline constexpr int kPlainThreads = 128;
 
+// A lone block takes a slice of up to 4 sequences. Its kernel is compiled for a capacity in units.
+inline constexpr int kLoneSlice = 4, kMoverThreads = 32 * kLoneSlice, kCapacities[] = {32, 48, 64, 128};
+inline constexpr int kTileBytes = 64, kLineBytes = 2 * kTileBytes;  // of one sequence, in its operand
+inline constexpr int kLeavingSlots = 2;                             // steps whose results it holds
+
+// Steps whose inputs it holds: enough to hide a trip to device memory.
+JAXGRAD_INLINE constexpr int arriving_slots(int units) { return units > 64 ? 4 : 8; }
+
+// The units of a cell warp's thread. Two need more registers, which can move between whole groups of four warps.
+JAXGRAD_INLINE constexpr int lone_lanes(int units) { return units > 64 ? 2 : 1; }
+JAXGRAD_INLINE constexpr int lone_threads(int units) {
+  return kMoverThreads + round_up(kLoneSlice * units / lone_lanes(units), 128);
+}
+inline constexpr int kWideCellRegisters = 208, kMoverRegisters = 88;
+
+JAXGRAD_INLINE constexpr int operand_tiles(int sent, int capacity, int element_bytes) {
+  return ceil_div(sent * capacity * element_bytes, kTileBytes);
+}
+
+// A warp's tiles of the weights. Each takes 4 registers, and those that do not fit are in shared memory.
+JAXGRAD_INLINE constexpr int lone_tiles(int sums, int sent, int capacity, int element_bytes) {
+  return lone_lanes(capacity) * sums * operand_tiles(sent, capacity, element_bytes);
+}
+JAXGRAD_INLINE constexpr int held_tiles(int units, bool moves_registers) {
+  return units > 64 && moves_registers ? 32 : 24;
+}
+
+// With room for the flags. At this stride, sequences keep off each other's banks.
+JAXGRAD_INLINE constexpr int record_bytes(int bytes_a_unit, int capacity) {
+  return round_up(bytes_a_unit * capacity, 128) + 32;
+}
+
 enum class Schedule : int32_t {
   kAny,
+  kBlock,     // a team is one block
   kCluster,   // a team is a cluster, and talks through shared memory
   kGrid,      // a team is part of a cooperative grid, and talks through L2
   kStepwise,  // a launch for each step, between XLA's products
@@ -54,11 +87,12 @@ struct Plan {
   Schedule schedule = Schedule::kStepwise;
   double microseconds = 0;  // estimated, for the whole sweep
 
-  int blocks = 0;      // of a team
-  int units = 0;       // of a block
-  int slices = 0;      // of a team
-  int width = kSlice;  // of a slice; only clusters have narrower ones
-  int split = 0;       // blocks that share rows of the product, each with a part of its depth
+  int blocks = 0;                       // of a team
+  int units = 0;                        // of a block
+  int capacity = 0, spilled_tiles = 0;  // of a lone block
+  int slices = 0;                       // of a team
+  int width = kSlice;                   // of a slice; a grid has no narrower ones
+  int split = 0;                        // blocks that share rows of the product, each with a part of its depth
   int cluster = 0;
   int lead = 0;  // turns by which the products may run ahead of the cells
   bool helpers = false;
@@ -78,6 +112,7 @@ struct Plan {
   // Offsets in shared memory, which starts with the barriers.
   int operands_at = 0, partials_at = 0, staged_at = 0, carries_at = 0, totals_at = 0, panels_at = 0, shared_bytes = 0;
 
+  int threads() const { return schedule == Schedule::kBlock ? lone_threads(units) : block_threads(helpers); }
   int crews() const { return helpers && schedule == Schedule::kCluster ? 2 : 1; }
 
   // A grid's scratch memory has each team's ring, and then each team's totals.

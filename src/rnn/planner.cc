@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "common/scalar.h"
+#include "rnn/sweep.h"
 #include "rnn/tuning.h"
 
 namespace jaxgrad::rnn {
@@ -87,11 +88,65 @@ void add_tilings(const Problem& problem, const DeviceLimits& device, Plan p, std
   }
 }
 
+void add_lone_blocks(const Problem& problem, const DeviceLimits& device, std::vector<Plan>& plans) {
+  const int* capacity = std::ranges::lower_bound(kCapacities, problem.hidden);
+  if (capacity == std::end(kCapacities) || problem.totals) return;
+  // The kernel keeps the stride between steps in 32 bits, and a time-major step has the whole batch.
+  const int64_t cells = problem.layers * problem.batch * problem.hidden;
+  if (cells * std::max({problem.read_bytes, problem.written_bytes, 1}) > INT32_MAX) return;
+  Plan p{.schedule = Schedule::kBlock, .blocks = 1, .units = problem.hidden, .capacity = *capacity, .slices = 1};
+  const int lines = ceil_div(operand_tiles(problem.sent, p.capacity, problem.element_bytes), 2);
+  p.panels_at =
+      kLoneSlice * (2 * lines * kLineBytes + arriving_slots(p.units) * record_bytes(problem.read_bytes, p.capacity) +
+                    kLeavingSlots * record_bytes(problem.written_bytes, p.capacity));
+  const int tiles = lone_tiles(problem.sums, problem.sent, p.capacity, problem.element_bytes);
+  p.spilled_tiles = std::max(tiles - held_tiles(p.units, device.moves_registers), 0);
+  p.shared_bytes = p.panels_at + p.spilled_tiles * (p.threads() - kMoverThreads) * kChunkBytes;
+  if (p.shared_bytes > device.shared_bytes) return;
+  for (p.width = kLoneSlice; p.width > 0; p.width /= 2) {
+    p.teams_a_layer = ceil_div(problem.batch, p.width);
+    p.teams_a_launch = problem.layers * p.teams_a_layer;
+    p.microseconds = ceil_div(p.teams_a_launch, device.processors) * persistent_microseconds(problem, p);
+    plans.push_back(p);
+  }
+}
+
+template <class Cell, bool kBackward>
+Problem problem_of(const Shape& shape, int element_bytes, bool precise) {
+  using Sizes = CellSizes<Cell, kBackward>;
+  const RowBytes bytes = element_bytes == 2 ? row_bytes<Sizes, Arguments<Half, kBackward>>()
+                                            : row_bytes<Sizes, Arguments<float, kBackward>>();
+  return {shape.layers(),
+          shape.batch,
+          shape.steps,
+          shape.hidden,
+          Sizes::kSums,
+          Sizes::kSent,
+          Sizes::kCarried,
+          element_bytes,
+          kBackward,
+          precise,
+          fits_helpers(Sizes::kCarried),
+          bytes.read,
+          bytes.written};
+}
+
 }  // namespace
+
+Problem problem_of(std::string_view cell, const Shape& shape, int element_bytes, bool backward, bool precise) {
+#define JAXGRAD_MATCH(Cell) \
+  if (cell == Cell::kName)  \
+    return (backward ? problem_of<Cell, true> : problem_of<Cell, false>)(shape, element_bytes, precise);
+  JAXGRAD_CELLS(JAXGRAD_MATCH)
+#undef JAXGRAD_MATCH
+  return {};
+}
 
 std::string describe(const Plan& p) {
   if (p.schedule == Schedule::kStepwise) return "stepwise";
   using std::to_string;
+  if (p.schedule == Schedule::kBlock)
+    return "block: " + to_string(p.units) + " units, a slice of " + to_string(p.width);
   return (p.schedule == Schedule::kGrid ? "grid: " : "cluster: ") + to_string(p.blocks) + " blocks of " +
          to_string(p.units) + " units, " + to_string(p.slices) + " slices of " + to_string(p.width) + ", split " +
          to_string(p.split) + ", " + to_string(p.row_warps) + "x" + to_string(p.depth_warps) + " warps of " +
@@ -111,12 +166,13 @@ std::vector<Plan> candidates(const Problem& problem, const DeviceLimits& device)
   if (problem.element_bytes > 4 || problem.steps >= INT32_MAX / (2 * kMostSlices)) return plans;
   if (problem.layers == 0 || problem.batch == 0) return plans;
 
+  add_lone_blocks(problem, device, plans);
   const int chunk = kChunkBytes / problem.element_bytes;
   for (int units = chunk; units <= std::min(kMostUnits, problem.hidden); units += chunk) {
     const int blocks = ceil_div(problem.hidden, units);
     // The threads of a sequence add up its totals by halves.
     if (blocks > device.processors || (problem.totals && !std::has_single_bit(unsigned(units)))) continue;
-    if (blocks > 1 && blocks <= kLargestCluster) {  // a lone block may not send()
+    if (blocks > 1 && blocks <= kLargestCluster) {  // a cluster of one may not send()
       const int split = problem.backward ? blocks : 1;
       Plan p{.schedule = Schedule::kCluster, .blocks = blocks, .units = units, .split = split, .cluster = blocks};
       // Narrow slices make more teams, which each exchange less. 3, 5 and 7 would send half sectors, and be slower.

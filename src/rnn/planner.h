@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/device.h"
@@ -15,6 +16,7 @@ struct Problem {
   bool backward;
   bool precise;  // float32 products at full precision, as three TF32 ones
   bool fits_helpers;
+  int read_bytes, written_bytes;  // for a unit, at a step
   // Sums over the units: the most that are taken together, and how often a step takes some, on average.
   int totals = 0;
   double totals_a_step = 0;
@@ -22,20 +24,8 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 };
 
-template <class Sizes>
-Problem problem_of(const Shape& shape, int element_bytes, bool precise) {
-  return {shape.layers(),
-          shape.batch,
-          shape.steps,
-          shape.hidden,
-          Sizes::kSums,
-          Sizes::kSent,
-          Sizes::kCarried,
-          element_bytes,
-          Sizes::kBackward,
-          precise,
-          fits_helpers(Sizes::kCarried)};
-}
+// Of a built-in cell.
+Problem problem_of(std::string_view cell, const Shape& shape, int element_bytes, bool backward, bool precise);
 
 std::string describe(const Plan& plan);
 

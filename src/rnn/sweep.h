@@ -48,8 +48,48 @@ struct SweepSizes {
 };
 
 template <class Cell, bool kBackward>
-using CellSizes = SweepSizes<kBackward, kBackward ? 1 : Cell::kGates, kBackward ? Cell::kGates : 1,
-                             Cell::kStates + (kBackward ? Cell::kLearned : 0)>;
+struct CellSizes : SweepSizes<kBackward, kBackward ? 1 : Cell::kGates, kBackward ? Cell::kGates : 1,
+                              Cell::kStates + (kBackward ? Cell::kLearned : 0)> {
+  // Calls f(array, planes, bytes of an element) for each [row, planes, hidden] array that fetch() reads.
+  template <class Arguments, class F>
+  static JAXGRAD_INLINE constexpr void each_input(Arguments& a, F f) {
+    if constexpr (kBackward) {
+      f(a.saved, Cell::kSaved, sizeof(*a.saved)), f(a.previous, Cell::kReadsPrevious, sizeof(*a.previous));
+      JAXGRAD_UNROLL
+      for (int i = 0; i < Cell::kOutputs; ++i) f(a.d_outputs[i], 1, sizeof(**a.d_outputs));
+    } else {
+      f(a.input, Cell::kGates, sizeof(*a.input));
+    }
+    f(a.zoneout, 1, sizeof(*a.zoneout));
+  }
+
+  // The same for those that store() writes.
+  template <class Arguments, class F>
+  static JAXGRAD_INLINE constexpr void each_output(Arguments& a, F f) {
+    constexpr int kBytes = sizeof(*a.weights);
+    if constexpr (kBackward) {
+      f(a.d_input, Cell::kGates, kBytes), f(a.d_recurrent, Cell::kGates * Cell::kSplitGradient, kBytes);
+    } else {
+      JAXGRAD_UNROLL
+      for (int i = 0; i < Cell::kOutputs; ++i) f(a.outputs[i], 1, kBytes);
+      f(a.saved, Cell::kSaved, kBytes), f(a.previous, 1, kBytes);
+    }
+  }
+};
+
+// What a sweep reads and writes for one unit at one step.
+struct RowBytes {
+  int read, written;
+};
+
+template <class Sizes, class Arguments>
+JAXGRAD_INLINE constexpr RowBytes row_bytes() {
+  Arguments a{};
+  RowBytes sum{};
+  Sizes::each_input(a, [&](const void*, int planes, int bytes) { sum.read += planes * bytes; });
+  Sizes::each_output(a, [&](const void*, int planes, int bytes) { sum.written += planes * bytes; });
+  return sum;
+}
 
 // What stays with the units from pass to pass. The first kInitial of the carry are given, and the others start at zero.
 template <class Sizes, class LanesType, int kParameters, int kInitial>
@@ -152,12 +192,6 @@ class ForwardSweep : public SweepBase<Cell, Lanes, false> {
   using Arguments = ForwardArguments<typename Lanes::T>;
   using Base::carry;
 
-  // Calls f(array, planes) for each [row, planes, hidden] array that fetch() reads.
-  template <class F>
-  static JAXGRAD_INLINE void each_input(const Arguments& a, F f) {
-    f(a.input, Cell::kGates), f(a.zoneout, 1);
-  }
-
   JAXGRAD_INLINE void fetch(const Arguments& a, At at) {
     Base::template fetch_planes<Cell::kGates>(input_, a.input, at);
     this->fetch_options(a, at);
@@ -208,13 +242,6 @@ class BackwardSweep : public SweepBase<Cell, Lanes, true> {
   using V = typename Lanes::V;
   using Arguments = BackwardArguments<typename Lanes::T>;
   using Base::carry;
-
-  template <class F>
-  static JAXGRAD_INLINE void each_input(const Arguments& a, F f) {
-    f(a.saved, Cell::kSaved), f(a.previous, Cell::kReadsPrevious), f(a.zoneout, 1);
-    JAXGRAD_UNROLL
-    for (int i = 0; i < Cell::kOutputs; ++i) f(a.d_outputs[i], 1);
-  }
 
   JAXGRAD_INLINE void fetch(const Arguments& a, At at) {
     Base::template fetch_planes<Cell::kSaved>(saved_, a.saved, at);

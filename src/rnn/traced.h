@@ -41,9 +41,14 @@ class TracedSweep : public Carrier<typename Step::Sizes, Lanes, Step::kParameter
     uint32_t flags;
   };
 
-  template <class F>
-  static JAXGRAD_INLINE void each_input(const Arguments& a, F f) {
-    Step::each_stream([&]<class P>(P) { f(static_cast<const typename P::U*>(a.reads[P::kIndex]), P::kStreamPlanes); });
+  template <class A, class F>
+  static JAXGRAD_INLINE constexpr void each_input(A& a, F f) {
+    Step::each_read_stream([&]<class P>(P) { f(a.reads[P::kIndex], P::kStreamPlanes, sizeof(typename P::U)); });
+  }
+
+  template <class A, class F>
+  static JAXGRAD_INLINE constexpr void each_output(A& a, F f) {
+    Step::each_written_stream([&]<class P>(P) { f(a.writes[P::kIndex], P::kStreamPlanes, sizeof(typename P::U)); });
   }
 
   JAXGRAD_INLINE void load_parameters(const Arguments& a, int64_t layer, int unit) {

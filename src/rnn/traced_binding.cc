@@ -49,7 +49,7 @@ struct Call {
 Call read_call(Buffers& b, const TracedOptions& o) {
   const Schedule schedule = Schedule(o.schedule);
   const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), hidden = o.hidden;
-  const bool is_persistent = schedule == Schedule::kCluster || schedule == Schedule::kGrid;
+  const bool is_persistent = schedule != Schedule::kStepwise && schedule != Schedule::kUnitwise;
   const int64_t multiple = is_persistent ? kHiddenMultiple : o.lanes;
   b.expect(multiple > 0 && hidden % multiple == 0 && hidden < (1 << 24) && o.units <= hidden,
            "needs a padded hidden size under 2^24");
@@ -67,7 +67,7 @@ Call read_call(Buffers& b, const TracedOptions& o) {
   a.parameters = b.sized_operand("parameters", {groups, o.parameters, hidden}, o.real_bytes, o.parameters == 0);
   const int64_t rows = (o.backward ? o.sums : o.sent) * hidden, columns = (o.backward ? o.sent : o.sums) * hidden;
   a.weights = b.sized_operand("weights", {groups, rows, columns}, o.element_bytes, !is_persistent);
-  a.flags = b.operand<uint8_t>("flags", all_rows, !o.reads_flags);
+  a.flags = b.operand<uint32_t>("flags", all_rows, !o.reads_flags);
   for (size_t i = 0; i < o.reads.size() / 2; ++i)
     a.reads[i] = b.sized_operand("a stream", stream(o.reads[2 * i]), o.reads[2 * i + 1]);
   a.carried = b.sized_result("carried", {groups, batch, o.carried, hidden}, o.real_bytes);
@@ -125,6 +125,12 @@ XLA_FFI_DEFINE_HANDLER(kCpu, on_cpu, bind_cpu().Attrs<TracedOptions>());
 
 #ifdef JAXGRAD_CUDA
 
+int bytes_a_unit(Integers streams) {
+  int bytes = 0;
+  for (size_t i = 0; i + 1 < streams.size(); i += 2) bytes += streams[i] * streams[i + 1];
+  return bytes;
+}
+
 ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, TracedOptions o) {
   Buffers b("scan", operands, results);
   const Call call = read_call(b, o);
@@ -136,9 +142,10 @@ ffi::Error on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
     if (schedule == Schedule::kStepwise || schedule == Schedule::kUnitwise)
       return cuda::launch_plain(kernel, &call.sweep, shape, o.lanes, &call.pass, stream);
 
-    const Problem problem{shape.groups, shape.batch,    shape.steps * o.stages,        shape.hidden, int(o.sums),
-                          int(o.sent),  int(o.carried), int(o.element_bytes),          o.backward,   o.precise,
-                          o.helpers,    int(o.totals),  double(o.exchanges) / o.stages};
+    const Problem problem{
+        shape.groups, shape.batch,           shape.steps * o.stages, shape.hidden,  int(o.sums),
+        int(o.sent),  int(o.carried),        int(o.element_bytes),   o.backward,    o.precise,
+        o.helpers,    bytes_a_unit(o.reads), bytes_a_unit(o.writes), int(o.totals), double(o.exchanges) / o.stages};
     uint8_t* scratch = b.result<uint8_t>("scratch", {scratch_bytes(problem)});
     if (b.failed()) return nullptr;
     Plan plan;

@@ -44,7 +44,14 @@ namespace jaxgrad::rnn {
   X(launch, 5.1) \
   X(load_panel, 2.4) \
   X(load_wide_panel, 3.8) \
-  X(load_warp, 0.21)
+  X(load_warp, 0.21) \
+  X(lone_step, 0.13) \
+  X(lone_wide_step, 0.0036) \
+  X(lone_warp, 0.0027) \
+  X(lone_tile, 0.0054) \
+  X(lone_spilled_tile, 0.0069) \
+  X(lone_kib, 0.0061) \
+  X(lone_load, 0.078)
 // clang-format on
 
 struct Costs {
@@ -53,8 +60,19 @@ struct Costs {
 #undef JAXGRAD_FIELD
 };
 
+inline double lone_block_microseconds(const Problem& problem, const Plan& p, const Costs& c) {
+  const int warps = ceil_div(p.threads() - kMoverThreads, 4 * 32);  // of cells, on each scheduler
+  const int tiles = warps * lone_tiles(problem.sums, problem.sent, p.capacity, problem.element_bytes);
+  const double kib = p.width * p.units * (problem.read_bytes + problem.written_bytes) / 1024.0;
+  const double step = c.lone_step + c.lone_wide_step * (problem.element_bytes == 4) +
+                      c.lone_warp * warps * lone_lanes(p.units) + c.lone_tile * tiles * (problem.precise ? 3 : 1) +
+                      c.lone_spilled_tile * warps * p.spilled_tiles + c.lone_kib * kib;
+  return c.launch + c.lone_load * tiles + step * (problem.steps + 1);
+}
+
 // One round of teams that are all resident at once.
 inline double persistent_microseconds(const Problem& problem, const Plan& p, const Costs& c = {}) {
+  if (p.schedule == Schedule::kBlock) return lone_block_microseconds(problem, p, c);
   const bool grid = p.schedule == Schedule::kGrid, broadcast = !grid && !problem.backward,
              wide = problem.element_bytes == 4;
   const int warps = p.row_warps * p.depth_warps, panels = p.row_panels * p.depth_panels;

@@ -17,7 +17,7 @@ from helpers import (
 )
 
 import jaxgrad as jg
-from jaxgrad._ffi.library import native
+from jaxgrad._ffi.conv_call import gpu_plan
 
 OPS = {"dynamic": jg.dynamic_conv, "lightweight": jg.lightweight_conv}
 both = pytest.mark.parametrize("kind", OPS)
@@ -128,25 +128,28 @@ def test_random_extras(kind, seed):
     assert_random_options_match(kind, seed, FLOATS[seed % 4], heads, depth, taps, extras=True)
 
 
-# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps, with idle lanes in a head,
-# and with heads that straddle warps. Tiled: one head a block and several, one slab and several. Direct: with vectors
-# and without.
+# (type, heads, depth, taps). Sliding: every window and width, with whole and ragged warps. Banded: one slab and
+# several, whole and not. Direct: with vectors and without.
 SIZES = {
-    ("sliding", "dynamic"): [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 1, 2048, 1),
-                             ("float32", 11, 16, 2), ("float32", 3, 32, 7), ("float32", 2, 300, 8),
-                             ("bfloat16", 7, 24, 3), ("float32", 37, 12, 4), ("float16", 3, 100, 6),
-                             ("float32", 7, 50, 3), ("bfloat16", 5, 150, 5), ("float32", 13, 5, 2),
-                             ("float32", 2, 255, 4), ("float16", 5, 37, 7), ("float32", 40, 3, 8)],
-    ("sliding", "lightweight"): [("bfloat16", 5, 64, 3), ("float16", 132, 1, 4), ("bfloat16", 9, 2, 7),
+    ("sliding", "dynamic"): [("bfloat16", 5, 64, 3), ("float16", 9, 32, 4), ("bfloat16", 1, 256, 1),
+                             ("bfloat16", 19, 16, 4), ("float16", 7, 8, 2), ("bfloat16", 37, 4, 4),
+                             ("bfloat16", 67, 2, 2), ("bfloat16", 70, 1, 4), ("float16", 6, 1, 3),
+                             ("bfloat16", 8, 1, 8), ("bfloat16", 3, 8, 5), ("float32", 11, 16, 2),
+                             ("float32", 3, 128, 7), ("float32", 5, 8, 8), ("float32", 33, 4, 3),
+                             ("float32", 9, 2, 6), ("float32", 41, 1, 4)],
+    ("sliding", "lightweight"): [("bfloat16", 5, 64, 3), ("float16", 136, 1, 4), ("bfloat16", 10, 2, 7),
                                  ("float32", 3, 128, 8), ("float32", 33, 4, 1), ("float32", 1, 48, 5),
-                                 ("float32", 11, 12, 4), ("float16", 2, 100, 7), ("float32", 8, 33, 2),
-                                 ("bfloat16", 7, 50, 3), ("float32", 3, 301, 4), ("float32", 32, 31, 6)],
-    ("narrow", "dynamic"): [("bfloat16", 67, 2, 2), ("float32", 5, 3, 4), ("float16", 9, 3, 3),
-                            ("float32", 33, 4, 3), ("float64", 3, 3, 2), ("bfloat16", 7, 1, 8)],
-    ("tiled", None): [("bfloat16", 131, 3, 10), ("float32", 301, 1, 9), ("float16", 2, 101, 11),
-                      ("float32", 1, 256, 12), ("float32", 2, 7, 3)],
-    ("direct", None): [("bfloat16", 2, 260, 10), ("float32", 1, 257, 9)],
+                                 ("float16", 2, 100, 7), ("float32", 8, 33, 2), ("bfloat16", 8, 50, 3)],
+    ("banded", None): [("bfloat16", 3, 64, 31), ("float16", 2, 72, 9), ("float32", 3, 64, 33), ("float32", 2, 44, 17),
+                       ("float32", 5, 8, 10), ("bfloat16", 2, 80, 65), ("float16", 3, 16, 34)],
+    ("direct", None): [("bfloat16", 2, 260, 10), ("float32", 1, 257, 9), ("float32", 301, 1, 9), ("float64", 3, 3, 2),
+                       ("float16", 5, 37, 3)],
 }  # fmt: skip
+
+
+def schedule_of(kind, dtype, heads, depth, taps):
+    x = jax.ShapeDtypeStruct((1, heads * depth), dtype)
+    return gpu_plan(x, heads, taps, dynamic=kind == "dynamic").schedule.name
 
 
 @pytest.mark.gpu
@@ -160,7 +163,7 @@ SIZES = {
     ],
 )
 def test_each_schedule(schedule, kind, dtype, sizes, seed):
-    assert native.conv_schedule(kind == "dynamic", jnp.dtype(dtype).itemsize, *sizes, False).name == schedule
+    assert schedule_of(kind, dtype, *sizes) == schedule
     assert_random_options_match(kind, seed, dtype, *sizes)
     assert_random_options_match(kind, seed, dtype, *sizes, extras=True)
 
@@ -203,15 +206,15 @@ def test_padding_is_never_read(kind, dtype, renormalize, taps):
         ("sliding", "float32", 2, 3),
         ("sliding", "float32", 4, 3),
         ("sliding", "bfloat16", 2, 3),
-        ("narrow", "float32", 32, 3),
+        ("sliding", "float32", 32, 3),
         ("banded", "bfloat16", 2, 9),
-        ("tiled", "float32", 2, 9),
+        ("banded", "float32", 2, 9),
         ("direct", "float32", 2, 65),
     ],
 )
 def test_nan_stays_inside_its_window(schedule, dtype, heads, taps):
     x, weights = arguments("dynamic", (), 150, heads, 32 // heads, taps, dtype)
-    assert native.conv_schedule(True, x.itemsize, heads, 32 // heads, taps, False).name == schedule
+    assert schedule_of("dynamic", dtype, heads, 32 // heads, taps) == schedule
     d_y = x.copy()
     x[20, 3], d_y[130, 20] = np.nan, np.nan
     y, (d_x, _) = assert_matches_reference(jg.dynamic_conv, (x, weights), dtype, d_y)

@@ -126,7 +126,26 @@ def test_a_basis_of_no_rank_gives_even_filters():
     assert_close(got, jg.lightweight_conv(x, np.zeros((2, 3), np.float32)))
 
 
-@pytest.mark.cpu
+@pytest.mark.parametrize("softmax", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rank", "heads", "depth", "taps"),
+    [("bfloat16", 16, 260, 1, 4), ("float32", 16, 132, 1, 4), ("float32", 3, 7, 20, 3), ("float16", 9, 6, 2, 2)],
+)
+def test_a_basis_over_several_blocks(dtype, rank, heads, depth, taps, softmax):
+    rng, steps = np.random.default_rng(0), 150
+    rows = {"x": normal(rng, 2, steps, heads * depth, dtype=dtype), "weights": normal(rng, 2, steps, rank, dtype=dtype)}
+    shared = {"basis": normal(rng, rank, heads, taps, dtype=dtype, scale=rank**-0.5)}
+    options = {"softmax": softmax, "lengths": np.array([150, 97]), "resets": rng.random(steps) < 0.1}
+    assert_matches_reference(functools.partial(run, **options), (rows, shared), dtype)
+
+
+@pytest.mark.parametrize(("kind", "depth"), [("lightweight", 1), ("dynamic", 16), ("basis", 1)])
+@pytest.mark.gpu
+def test_the_longest_runs(kind, depth):
+    arguments = make(kind, 4, batch=(33,), steps=2100, heads=1024 // depth, depth=depth)
+    assert_matches_reference(functools.partial(run, softmax=False, resets=np.arange(2100) % 300 == 0), arguments)
+
+
 def test_filters_from_a_basis_are_not_stored():
     rows, shared = make("basis", 4, steps=1024, heads=64, depth=1)
     step = jax.jit(jax.grad(lambda *arguments: run(*arguments, implementation="kernel").sum(), (0, 1)))

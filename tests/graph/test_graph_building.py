@@ -52,6 +52,22 @@ def test_a_batch_of_padded_graphs():
         jax.vmap(degrees)(senders, receivers).block_until_ready()
 
 
+@pytest.mark.parametrize(
+    ("nodes", "edges"),
+    [((1, 1), 0), ((0, 3), 5), ((255, 256), 33), ((700, 5), 9001), ((2**14, 300), 70_001), ((20_000, 9), 99)],
+)
+def test_the_indexes_are_stable_sorts(nodes, edges):
+    rng = np.random.default_rng(0)
+    ends = (rng.random((2, 2, edges)) ** 3 * np.array(nodes)[:, None, None]).astype(int)
+    mask = (rng.random((2, edges)) < 0.9) & (min(nodes) > 0)
+    graphs = jax.vmap(lambda *ends, mask: jg.Graph.from_edges(*ends, nodes, mask=mask, mode="drop"))(*ends, mask=mask)
+    for side, index in enumerate((graphs.by_sender, graphs.by_receiver)):
+        keys = np.where(mask, ends[side], nodes[side])
+        ids = np.argsort(keys, kind="stable")
+        offsets = np.stack([np.searchsorted(row, np.arange(nodes[side] + 1)) for row in np.sort(keys)])
+        assert_identical(tuple(index), (offsets, np.take_along_axis(np.where(mask, ends[1 - side], -1), ids, 1), ids))
+
+
 @pytest.mark.parametrize("nodes", [(6, 6), (4, 7), (7, 4)])
 def test_self_loops_give_the_index_of_a_fresh_build(nodes):
     rng = np.random.default_rng(0)

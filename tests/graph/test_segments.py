@@ -82,7 +82,7 @@ def test_dropping_masking_and_reversing_give_what_building_does(edges):
     fits = (senders >= 0) & (senders < 7) & (receivers >= 0) & (receivers < 8)
     build = jax.jit(functools.partial(jg.Graph.from_edges, num_nodes=(7, 8), mode="drop"))
     graph = build(senders, receivers)
-    assert "custom_call" not in build.lower(senders, receivers).as_text()
+    assert "graph_check" not in build.lower(senders, receivers).as_text()
     assert_identical(graph, jg.Graph.from_edges(senders, receivers, (7, 8), mask=fits))
 
     edit = jax.jit(lambda graph, mask: graph.with_mask(mask).reverse())

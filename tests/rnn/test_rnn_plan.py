@@ -7,33 +7,33 @@ import fit_costs
 import jax
 import numpy as np
 import pytest
-from helpers import rnn_arguments
+from helpers import H100, rnn_arguments
 
 import jaxgrad as jg
 from jaxgrad._ffi.library import native
 from jaxgrad._ffi.rnn import force_schedule
 
 Schedule = native.Schedule
-H100 = native.DeviceLimits(132, 227 << 10, [0, 132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7], True)
 A100 = native.DeviceLimits(108, 163 << 10, [0] * 17, False)
 
 
 def lstm_problem(batch, hidden, element_bytes=2, backward=False, layers=1):
-    sums_sent_carried = (1, 4, 6) if backward else (4, 1, 2)
-    return native.Problem(layers, batch, 256, hidden, *sums_sent_carried, element_bytes, backward, False, True)
+    return native.cell_problem("lstm", layers, batch, 256, hidden, element_bytes, backward, False)
 
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
     ("device", "batch", "hidden", "element_bytes", "schedule"),
     [
-        (H100, 32, 128, 2, Schedule.cluster),
+        (H100, 40, 32, 4, Schedule.block),
+        (H100, 32, 256, 2, Schedule.cluster),
         (H100, 32, 1024, 2, Schedule.grid),
         (H100, 64, 1360, 2, Schedule.grid),
         (H100, 32, 1024, 4, Schedule.grid),
         (H100, 32, 4096, 2, Schedule.stepwise),
         (H100, 32, 128, 8, Schedule.stepwise),
-        (A100, 32, 128, 2, Schedule.grid),
+        (A100, 32, 128, 2, Schedule.block),
+        (A100, 32, 256, 4, Schedule.grid),
     ],
 )
 def test_choice(device, batch, hidden, element_bytes, schedule, backward):
@@ -42,7 +42,7 @@ def test_choice(device, batch, hidden, element_bytes, schedule, backward):
 
 @pytest.mark.parametrize(
     ("device", "batch", "hidden", "helpers"),
-    [(H100, 32, 128, False), (H100, 2048, 64, True), (H100, 64, 1360, True), (A100, 64, 1024, False)],
+    [(H100, 32, 256, False), (H100, 2048, 256, True), (H100, 64, 1360, True), (A100, 64, 1024, False)],
 )
 def test_helpers_join_teams_with_several_slices(device, batch, hidden, helpers):
     plan = native.plan(lstm_problem(batch, hidden), device, Schedule.any)
@@ -88,8 +88,8 @@ def test_the_cost_model_is_fitted_to_another_gpu():
     other.broadcast, other.mail, other.crew, other.panel = 0.9, 0.3, 0.2, 0.1
     lines = [[H100.processors, H100.shared_bytes, H100.clusters, H100.moves_registers]]
     for batch, steps, hidden in ((8, 8, 64), (32, 136, 128), (64, 136, 512), (512, 136, 256)):
-        sizes = 1, batch, steps, hidden, 4, 1, 2, 2, False, False, True
-        problem = native.Problem(*sizes)
+        sizes = "lstm", 1, batch, steps, hidden, 2, False, False
+        problem = native.cell_problem(*sizes)
         for plan in rng.choice(native.candidates(problem, H100), 60):
             time = native.microseconds(problem, plan, other) * rng.normal(1, 0.01)
             lines.append({"problem": sizes, "plan": repr(plan), "microseconds": time})

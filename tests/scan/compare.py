@@ -4,22 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import pytest
 from helpers import TOLERANCE, assert_close, pull_back
 from steps import make
 
 import jaxgrad as jg
-from jaxgrad._ffi.devices import gpu_limits
 from jaxgrad._ffi.library import HAS_CUDA
-from jaxgrad._ffi.rnn import force_schedule
 
 SCHEDULES = ["cluster", "grid", "stepwise"]
-
-
-def forced(schedule):
-    if schedule == "cluster" and not any(gpu_limits()[0].clusters):
-        pytest.skip("this GPU has no clusters")
-    return force_schedule(schedule)
 
 
 def program(step, xs, **options):

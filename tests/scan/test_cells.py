@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import SCHEDULES, assert_compiles_for_cuda, assert_like_lax_scan, check_cell, forced, program
-from helpers import assert_close, assert_identical, normal, pull_back
+from compare import SCHEDULES, assert_compiles_for_cuda, assert_like_lax_scan, check_cell, program
+from helpers import assert_close, assert_identical, forced, normal, pull_back
 from steps import CELLS, make, norm
 
 import jaxgrad as jg
@@ -64,6 +64,24 @@ def test_schedules(name, schedule):
         hidden = min(hidden, 127)
     with forced(schedule):  # 19 steps go once round the grid's ring
         check_cell(name, reverse=case % 2 == 0, steps=19, batch=batch, hidden=hidden)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", [name for name in WITH_PRODUCTS if "norm" not in CELLS[name][0].__code__.co_names and "norm" not in name]
+)
+def test_a_lone_block(name):
+    case = NAMES.index(name)
+    batch, hidden = [(3, 13), (531, 21), (203, 29)][case % 3]
+    with forced("block"):
+        check_cell(name, reverse=case % 2 == 0, steps=19, batch=batch, hidden=hidden)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [75, 128])
+def test_a_lone_block_with_two_units_a_thread(hidden):
+    with forced("block"):
+        check_cell("gru_with_resets", "bfloat16", steps=19, batch=7, hidden=hidden)
 
 
 @pytest.mark.gpu

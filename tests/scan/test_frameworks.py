@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compare import SCHEDULES, assert_compiles_for_cuda, assert_like_lax_scan, forced
-from helpers import NeedsFlax, assert_close, like, linen, nnx, normal
+from compare import SCHEDULES, assert_compiles_for_cuda, assert_like_lax_scan
+from helpers import NeedsFlax, assert_close, forced, like, linen, nnx, normal
 
 import jaxgrad as jg
 

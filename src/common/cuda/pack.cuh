@@ -8,7 +8,7 @@ namespace jaxgrad::cuda {
 __device__ inline int64_t global_thread() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 template <class To, class From>
-__device__ __forceinline__ To bit_cast(const From& from) {
+__device__ __forceinline__ To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));

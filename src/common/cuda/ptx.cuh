@@ -96,7 +96,11 @@ JAXGRAD_PTX T settled(T x) {
 }
 
 JAXGRAD_PTX uint32_t round_to_tf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900  // one instruction, where the other takes four
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 
@@ -106,9 +110,13 @@ JAXGRAD_PTX uint32_t tf32_remainder(uint32_t bits) {
   return bits;
 }
 
-// sum[16 × 8] += a[16 × 32 bytes] · b[32 bytes × 8]
-template <class T>
+// sum[16 × 8] += a[16 × 32 bytes] · b[32 bytes × 8]. With kPrecise, float32 keeps its precision by two more products.
+template <class T, bool kPrecise = false>
 JAXGRAD_PTX void mma(Pack<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+  if constexpr (kPrecise) {
+    mma<T>(sum, generate<4>([&](int i) { return tf32_remainder(a[i]); }), b0, b1);
+    mma<T>(sum, a, tf32_remainder(b0), tf32_remainder(b1));
+  }
 #define JAXGRAD_MMA(shape, type)                                   \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
@@ -139,14 +147,49 @@ JAXGRAD_PTX Words<4> load_transposed_matrices(uint32_t row) {
   return m;
 }
 
+// Of 8 × 8 elements of 16 bits, two to a lane.
+JAXGRAD_PTX uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// `count` strides of so many bytes further on in global memory. In one instruction, where the compiler takes up to
+// eight.
+template <class T>
+JAXGRAD_PTX T* strided(T* first, int stride, int count) {
+  T* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(count), "l"(first));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 JAXGRAD_PTX void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// 16 bytes from L2, past L1, into shared memory.
-JAXGRAD_PTX void copy_async(uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+// 4, 8 or 16 bytes into shared memory; 16 go past L1. Unless `is_real`, it reads nothing and writes zeros.
+template <int kBytes = 16>
+JAXGRAD_PTX void copy_async(uint32_t to, const void* from, bool is_real = true) {
+#define JAXGRAD_COPY(cache)                                                                                           \
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %3, 0; cp.async." cache ".shared.global [%0], [%1], %2, p;}" ::"r"(to), \
+               "l"(from), "n"(kBytes), "r"(int(is_real))                                                              \
+               : "memory")
+  if constexpr (kBytes == 16) JAXGRAD_COPY("cg");
+  if constexpr (kBytes < 16) JAXGRAD_COPY("ca");
+#undef JAXGRAD_COPY
+}
+
+// The first `bytes` of a word, and zeros for the rest.
+JAXGRAD_PTX void copy_part_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 JAXGRAD_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Ends a group of this thread's copies, and waits for all groups but the last kPending.
+JAXGRAD_PTX void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+JAXGRAD_PTX void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 JAXGRAD_PTX Words<4> load_relaxed(const void* from) {
   Words<4> x;

@@ -39,7 +39,7 @@ class StepFilters {
   // For the filters that were made last. `gradient` is used up.
   JAXGRAD_INLINE void pull_back(int64_t item, int64_t step, T* gradient) const {
     const int64_t chunk = item * a_.chunks() + step / kChunk, row = item * a_.steps + step;
-    T* to = a_.basis ? weights_ : a_.dynamic ? a_.d_weights + row * size_ : a_.d_chunks + chunk * size_;
+    T* to = a_.basis ? weights_ : a_.dynamic ? a_.d_weights + row * size_ : a_.d_parts + chunk * size_;
     if (!a_.dynamic && a_.depth > 1) gather(gradient);
     each_heads(item, step, [&]<class Real>(const auto& filter, int head, int count, Real* w) {
       Real* d = w + a_.taps;

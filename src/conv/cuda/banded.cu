@@ -1,32 +1,27 @@
-// The banded schedule: one pass each way, for 16-bit types. A block takes one head through one chunk of steps. Each
+// The banded schedule: one pass each way, for wide heads. A block takes one head through one chunk of steps. Each
 // warp's 16 steps are a small banded matrix, made in registers, times a window of rows, on the tensor cores.
-#include "common/cuda/ptx.cuh"
+#include "conv/cuda/blocks.cuh"
 #include "conv/cuda/taps.cuh"
 #include "conv/launch.h"
 
 namespace jaxgrad::conv {
 namespace {
 
-constexpr int kSlab = 64;              // channels at a time
-constexpr int kRowStride = kSlab + 8;  // the padding keeps ldmatrix off its own banks
-constexpr int kRowBytes = 2 * kRowStride;
+constexpr int kSlabBytes = 128;             // of a row at a time
+constexpr int kRowBytes = kSlabBytes + 16;  // the padding keeps ldmatrix off its own banks
 
 __device__ int lane() { return threadIdx.x % 32; }
 __device__ int warp_row() { return threadIdx.x / 32 * 16; }
-
-// This lane's address for ldmatrix of the 16 × 16 block whose corner is at (row, column).
-__device__ uint32_t block_at(uint32_t matrix, int row_bytes, int row, int column) {
-  return matrix + (row + lane() % 16) * row_bytes + (column + lane() / 16 * 8) * 2;
-}
 
 // What the two directions share. A warp's band has kBlocks blocks of 16 columns.
 template <class T, int kBlocks>
 class Chunk {
  protected:
-  using Taps = HeldTaps<4 * kBlocks, InBand>;
-  using Band = Pack<Pack<float, Taps::kSlots>, 2>;  // a lane's part of two rows, 8 apart
+  static constexpr int kSlots = 4 * kBlocks, kHalo = 16 * (kBlocks - 1);
+  using Taps = HeldTaps<kSlots, InBand>;
+  using Band = Pack<Pack<float, kSlots>, 2>;                                // a lane's part of two rows, 8 apart
+  static constexpr int kSlab = kSlabBytes / sizeof(T), kPiece = kSlab / 8;  // channels: in all, and in 16 bytes
   using Sums = Pack<Pack<float, 4>, kSlab / 8>;
-  static constexpr int kHalo = 16 * (kBlocks - 1);
 
   __device__ explicit Chunk(const Arguments<T>& a)
       : a_(a),
@@ -38,22 +33,22 @@ class Chunk {
   // `array` is [item, rows, channels]. Rows that are not `real` become zeros.
   template <int kRows, int kThreads>
   __device__ void request_rows(uint32_t tile, const T* array, int64_t rows, Span real, int64_t first, int slab) const {
-    const int column = threadIdx.x % 8 * 8, row = threadIdx.x / 8;
+    const int column = threadIdx.x % 8 * kPiece, row = threadIdx.x / 8;
     const int begin = clamp(real.begin - first, kRows) - row,
               end = slab + column < a_.depth ? clamp(real.end - first, kRows) - row : 0;
     const T* from = array + (item_ * rows + first + row) * a_.channels() + (head_ * a_.depth + slab + column);
 #pragma unroll
     for (int i = 0; i < kRows; i += kThreads / 8) {
-      const uint32_t to = tile + (row + i) * kRowBytes + column * 2;
-      if (i >= begin && i < end) {
-        copy_async(to, from + int64_t(i) * a_.channels());
-      } else if (row + i < kRows) {
-        store_shared(to, Words<4>{});
-      }
+      if (row + i >= kRows) break;
+      copy_async(tile + (row + i) * kRowBytes + column * sizeof(T), from + int64_t(i) * a_.channels(),
+                 i >= begin && i < end);
     }
   }
 
   static __device__ int clamp(int64_t x, int most) { return lesser<int64_t>(greater<int64_t>(x, 0), most); }
+  static __device__ uint32_t pair_at(uint32_t row, int matrix) {
+    return row + (matrix * 4 + lane() % 4) * sizeof(Pair<T>);
+  }
   static __device__ int band_row(int half) { return lane() / 4 + 8 * half; }
 
   __device__ Filter<T, Taps> filter(int64_t first_step, int half) const {
@@ -66,6 +61,7 @@ class Chunk {
   }
 
   __device__ Band normalised_band(int64_t first_step) const {
+    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
     // All loads are under way before the first is used.
     const auto loaded = generate<2>([&](int half) {
       const int64_t step = first_step + warp_row() + band_row(half);
@@ -73,38 +69,41 @@ class Chunk {
           a_.weights + (a_.dynamic ? dynamic_offset(step)
                                    : (quotient_if_any(item_, a_.batch) * a_.heads + head_) * int64_t(a_.taps));
       const uint32_t count = bounds_.outputs.holds(step) ? a_.taps : 0;
-      Pack<uint32_t, Taps::kSlots> bits;
-      Taps{band_row(half)}.each([&](int slot, int k) { bits[slot] = uint32_t(k) < count ? weights[k].bits : 0; });
+      Pack<uint32_t, kSlots> bits;
+      Taps{band_row(half)}.each(
+          [&](int slot, int k) { bits[slot] = uint32_t(k) < count ? bit_cast<Bits>(weights[k]) : 0; });
       return bits;
     });
     Band band;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      band[half] = generate<Taps::kSlots>([&](int slot) { return widen(T{uint16_t(loaded[half][slot])}); });
+      band[half] = generate<kSlots>([&](int slot) { return widen(bit_cast<T>(Bits(loaded[half][slot]))); });
       filter(first_step, half).normalise(band[half].at);
     }
     return band;
   }
 
   // As mma's first operand, after dropout.
-  __device__ Pack<Words<4>, kBlocks> fragments(Band band, int64_t first_step) const {
+  __device__ Pack<Block<T>, kBlocks> fragments(Band band, int64_t first_step) const {
     filter(first_step, 0).drop(band[0].at), filter(first_step, 1).drop(band[1].at);
     return generate<kBlocks>([&](int block) {
       return generate<4>([&](int i) {
         const int slot = 4 * block + i / 2 * 2;
-        return narrow<T, 2>({band[i % 2][slot], band[i % 2][slot + 1]})[0];
+        return narrow<T, 2>({band[i % 2][slot], band[i % 2][slot + 1]});
       });
     });
   }
 
   // band · tile[warp's row on]. Row r of the band has its taps from column r + shift on.
-  __device__ Sums multiply(const Pack<Words<4>, kBlocks>& band, uint32_t tile, int shift) const {
+  __device__ Sums multiply(const Pack<Block<T>, kBlocks>& band, uint32_t tile, int shift) const {
     Sums sums = {};
 #pragma unroll
     for (int i = 0; i < kBlocks * kSlab / 16; ++i) {
       const int block = i / (kSlab / 16), n = i % (kSlab / 16);
-      const auto rows = load_transposed_matrices(block_at(tile, kRowBytes, warp_row() + 16 * block, 16 * n));
-      mma<T>(sums[2 * n], band[block], rows[0], rows[1]), mma<T>(sums[2 * n + 1], band[block], rows[2], rows[3]);
+      const auto rows =
+          load_transposed<T>(tile + (warp_row() + 16 * block) * kRowBytes + 16 * n * sizeof(T), kRowBytes);
+      multiply_add<T>(sums[2 * n], band[block], rows[0], rows[1]);
+      multiply_add<T>(sums[2 * n + 1], band[block], rows[2], rows[3]);
     }
     float zero = 0;
 #pragma unroll
@@ -113,21 +112,24 @@ class Chunk {
   }
 
   // The band's zeros would spread a NaN or an infinity beyond its window, so a warp that meets one does without mma.
-  __device__ Sums multiply_tap_by_tap(const Pack<Words<4>, kBlocks>& band, uint32_t tile, int shift) const {
+  __device__ Sums multiply_tap_by_tap(const Pack<Block<T>, kBlocks>& band, uint32_t tile, int shift) const {
     Sums sums = {};
 #pragma unroll 1
     for (int column = 0; column < 16 * kBlocks; ++column) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        uint32_t word = 0;
+        Pair<T> pair = {};
 #pragma unroll
-        for (int i = 0; i < 2 * kBlocks; ++i) word = i == column / 8 ? band[i / 2][i % 2 * 2 + half] : word;
-        const float tap = widen(T{uint16_t(__shfl_sync(~0u, word, column % 8 / 2, 4) >> column % 2 * 16)});
+        for (int i = 0; i < 2 * kBlocks; ++i) {
+          const Pair<T> candidate = band[i / 2][i % 2 * 2 + half];
+          pair = generate<sizeof(T) / 2>([&](int n) { return i == column / 8 ? +candidate[n] : +pair[n]; });
+        }
+        const auto both = widen<T, 2>(pair);
+        const float tap = __shfl_sync(~0u, column % 2 ? +both[1] : +both[0], column % 8 / 2, 4);
         if (uint32_t(column - shift - band_row(half)) >= a_.taps) continue;
 #pragma unroll
         for (int n = 0; n < kSlab / 8; ++n) {
-          const auto x =
-              widen<T, 2>(load_shared<Words<1>>(tile + (warp_row() + column) * kRowBytes + n * 16 + lane() % 4 * 4));
+          const auto x = widen<T, 2>(load_shared<Pair<T>>(pair_at(tile + (warp_row() + column) * kRowBytes, n)));
           sums[n][2 * half] += tap * x[0], sums[n][2 * half + 1] += tap * x[1];
         }
       }
@@ -139,19 +141,19 @@ class Chunk {
   __device__ void store_rows(const Sums& sums, uint32_t tile, T* array, int64_t rows, Span live, int slab) const {
 #pragma unroll
     for (int i = 0; i < kSlab / 4; ++i) {
-      const uint32_t to = tile + (warp_row() + band_row(i % 2)) * kRowBytes + i / 2 * 16 + lane() % 4 * 4;
+      const uint32_t to = pair_at(tile + (warp_row() + band_row(i % 2)) * kRowBytes, i / 2);
       store_shared(to, narrow<T, 2>({sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]}));
     }
     __syncwarp();
-    const int column = lane() % 8 * 8, row = warp_row() + lane() / 8;
+    const int column = lane() % 8 * kPiece, row = warp_row() + lane() / 8;
     const int begin = clamp(live.begin - first_, kChunk) - row, end = clamp(live.end - first_, kChunk) - row;
     const int existing = slab + column < a_.depth ? clamp(rows - first_, kChunk) - row : 0;
     T* to = array + (item_ * rows + first_ + row) * a_.channels() + (head_ * a_.depth + slab + column);
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {
       const auto words =
-          i >= begin && i < end ? load_shared<Words<4>>(tile + (row + i) * kRowBytes + column * 2) : Words<4>{};
-      if (i < existing) store_stored<8>(to + int64_t(i) * a_.channels(), words);
+          i >= begin && i < end ? load_shared<Words<4>>(tile + (row + i) * kRowBytes + column * sizeof(T)) : Words<4>{};
+      if (i < existing) store_stored<kPiece>(to + int64_t(i) * a_.channels(), bit_cast<Stored<T, kPiece>>(words));
     }
   }
 
@@ -165,11 +167,13 @@ class Chunk {
 template <class T, int kBlocks>
 class Forward : Chunk<T, kBlocks> {
   using B = Chunk<T, kBlocks>;
-  using B::a_, B::bounds_, B::first_;
+  using B::a_, B::bounds_, B::first_, B::kSlab;
 
  public:
   static constexpr int kThreads = 2 * kChunk, kRows = kChunk + B::kHalo, kSharedBytes = kRows * kRowBytes,
-                       kResident = 4;
+                       kResident = kBlocks > 3      ? 2
+                                   : sizeof(T) == 2 ? 4
+                                                    : 3;
 
   __device__ explicit Forward(const Arguments<T>& a) : B(a) {}
 
@@ -197,12 +201,14 @@ template <class T, int kBlocks>
 class Backward : Chunk<T, kBlocks> {
   using B = Chunk<T, kBlocks>;
   using Band = typename B::Band;
-  using B::a_, B::bounds_, B::first_, B::kHalo;
-  static constexpr int kSteps = kChunk + kHalo, kInputs = kSteps + kHalo, kBandBytes = 2 * (16 * kBlocks + 8);
+  using B::a_, B::bounds_, B::first_, B::kHalo, B::kSlab;
+  static constexpr int kSteps = kChunk + kHalo, kInputs = kSteps + kHalo, kBandBytes = 16 * kBlocks * sizeof(T) + 16;
 
  public:
   static constexpr int kThreads = 2 * kSteps, kSharedBytes = (kSteps + kInputs) * kRowBytes + kSteps * kBandBytes,
-                       kResident = kBlocks == 2 ? 3 : 2;
+                       kResident = kBlocks > 3                      ? 1
+                                   : kBlocks == 2 && sizeof(T) == 2 ? 3
+                                                                    : 2;
 
   __device__ explicit Backward(const Arguments<T>& a) : B(a), first_step_(first_ + a.padding - kHalo) {}
 
@@ -236,8 +242,8 @@ class Backward : Chunk<T, kBlocks> {
 
  private:
   __device__ void request_d_y(uint32_t d_y, int slab) const {
-    B::template request_rows<kSteps, kThreads>(d_y, a_.d_y, a_.steps, needed(bounds_.outputs, a_.taps - 1 - a_.padding),
-                                               first_step_, slab);
+    const Span real = needed(bounds_.outputs, a_.taps - 1 - a_.padding);
+    B::template request_rows<kSteps, kThreads>(d_y, a_.d_y, a_.steps, real, first_step_, slab);
   }
 
   __device__ void request(uint32_t d_y, uint32_t x, int slab) const {
@@ -248,37 +254,37 @@ class Backward : Chunk<T, kBlocks> {
 
   // The real rows within a filter's reach of the chunk.
   __device__ Span needed(Span real, int before) const {
-    return {greater(real.begin, first_ - before), lesser(real.end, first_ - before + kChunk + a_.taps - 1)};
+    return real.within({first_ - before, first_ - before + kChunk + a_.taps - 1});
   }
 
-  __device__ void share_band(const Pack<Words<4>, kBlocks>& band, uint32_t bands) const {
+  __device__ void share_band(const Pack<Block<T>, kBlocks>& band, uint32_t bands) const {
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i) {
-      store_shared(bands + (warp_row() + B::band_row(i % 2)) * kBandBytes + i / 2 * 16 + lane() % 4 * 4,
-                   band[i / 4][i % 4]);
+      store_shared(B::pair_at(bands + (warp_row() + B::band_row(i % 2)) * kBandBytes, i / 2), band[i / 4][i % 4]);
     }
   }
 
-  __device__ Pack<Words<4>, kBlocks> transposed_band(uint32_t bands) const {
+  __device__ Pack<Block<T>, kBlocks> transposed_band(uint32_t bands) const {
     return generate<kBlocks>([&](int block) {
-      const auto m = load_transposed_matrices(block_at(bands, kBandBytes, warp_row() + 16 * block, kHalo - 16 * block));
-      return Words<4>{m[0], m[2], m[1], m[3]};
+      const auto m = load_transposed<T>(
+          bands + (warp_row() + 16 * block) * kBandBytes + (kHalo - 16 * block) * sizeof(T), kBandBytes);
+      return Block<T>{m[0], m[2], m[1], m[3]};
     });
   }
 
   // d_y · xᵀ, of which the band is the filters' gradient.
   __device__ void correlate(Band& gradient, uint32_t d_y, uint32_t x) const {
 #pragma unroll
-    for (int c = 0; c < kSlab; c += 16) {
-      const auto upstream = load_matrices(block_at(d_y, kRowBytes, warp_row(), c));
+    for (int byte = 0; byte < kSlabBytes; byte += 32) {
+      const auto upstream = load_matrices(matrices_at(d_y + warp_row() * kRowBytes + byte, kRowBytes));
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const auto rows = load_matrices(block_at(x, kRowBytes, warp_row() + 16 * block, c));
+        const auto rows = load_matrices(matrices_at(x + (warp_row() + 16 * block) * kRowBytes + byte, kRowBytes));
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
           const auto at = [&](int i) -> float& { return gradient[i / 2][4 * block + 2 * n + i % 2]; };
           auto dots = generate<4>([&](int i) { return at(i); });
-          mma<T>(dots, upstream, rows[n], rows[n + 2]);
+          mma<T, sizeof(T) == 4>(dots, upstream, rows[n], rows[n + 2]);
           at(0) = dots[0], at(1) = dots[1], at(2) = dots[2], at(3) = dots[3];
         }
       }
@@ -305,17 +311,15 @@ class Backward : Chunk<T, kBlocks> {
   }
 
   __device__ void store_sum_of_steps(const Band& gradient, uint32_t free_tile) const {
-    constexpr int kStride = 4 * kMostBandedTaps;
+    constexpr int kStride = 4 * (kHalo + 1);
+    static_assert(kChunk == 128);
     __syncthreads();
     each_own(gradient, kChunk, [&](int row, int k, float d) { store_shared(free_tile + row * kStride + 4 * k, d); });
     __syncthreads();
     for (int k = threadIdx.x / 32; k < a_.taps; k += kThreads / 32) {
-      float sum = 0;
-#pragma unroll
-      for (int row = 0; row < kChunk; row += 32)
-        sum += load_shared<float>(free_tile + (row + lane()) * kStride + 4 * k);
-      sum = sum_lanes(sum, 32);
-      if (lane() == 0) a_.d_chunks[int64_t(blockIdx.x) * a_.taps + k] = sum;
+      const auto part = [&](int row) { return load_shared<float>(free_tile + (row + lane()) * kStride + 4 * k); };
+      const float sum = sum_lanes(part(0) + part(32) + part(64) + part(96), 32);
+      if (lane() == 0) a_.d_parts[int64_t(blockIdx.x) * a_.taps + k] = sum;
     }
   }
 
@@ -329,22 +333,23 @@ __global__ __launch_bounds__(Direction::kThreads,
   Direction(a).run(shared_address(memory));
 }
 
-template <class Direction, class T>
-Failure launch_direction(const Arguments<T>& a, Stream stream) {
-  return launch(banded<Direction, T>, {a.items() * a.chunks() * a.heads, Direction::kThreads, Direction::kSharedBytes},
-                stream, a);
+template <class T, bool kBackward, int kBlocks>
+Failure launch_blocks(const Arguments<T>& a, const Plan& plan, Stream stream) {
+  using D = std::conditional_t<kBackward, Backward<T, kBlocks>, Forward<T, kBlocks>>;
+  return launch(banded<D, T>, {a.items() * plan.chunks * a.heads, D::kThreads, D::kSharedBytes}, stream, a);
 }
 
 }  // namespace
 
-template <class T>
-Failure launch_banded(const Arguments<T>& a, bool backward, Stream stream) {
-  if (a.taps <= 17)
-    return backward ? launch_direction<Backward<T, 2>>(a, stream) : launch_direction<Forward<T, 2>>(a, stream);
-  return backward ? launch_direction<Backward<T, 3>>(a, stream) : launch_direction<Forward<T, 3>>(a, stream);
+template <class T, bool kBackward>
+Failure launch_banded(const Arguments<T>& a, const Plan& plan, Stream stream) {
+  constexpr int kMostBlocks = most_banded_taps(sizeof(T)) / 16 + 1;
+  const auto with = a.taps <= 17   ? launch_blocks<T, kBackward, 2>
+                    : a.taps <= 33 ? launch_blocks<T, kBackward, 3>
+                                   : launch_blocks<T, kBackward, kMostBlocks>;
+  return with(a, plan, stream);
 }
 
-template Failure launch_banded(const Arguments<BFloat16>&, bool, Stream);
-template Failure launch_banded(const Arguments<Half>&, bool, Stream);
+JAXGRAD_LAUNCH(launch_banded, float) JAXGRAD_LAUNCH(launch_banded, BFloat16) JAXGRAD_LAUNCH(launch_banded, Half)
 
 }  // namespace jaxgrad::conv

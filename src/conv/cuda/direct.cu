@@ -10,21 +10,17 @@ constexpr int kBlock = 128;
 constexpr int kWindow = 8;  // steps of one thread, in convolve
 constexpr int kTile = 4;    // steps and taps of one thread, in the correlations
 
-constexpr int kTapsALane = kMostHeldTaps / 32;
+// A thread's place in a grid of (item, block of rows, column), the column fastest.
+struct Place {
+  int64_t item, block;
+  int column;
 
-template <class T, bool kGradient>
-__global__ __launch_bounds__(kBlock) void process_filters(const __grid_constant__ Arguments<T> a, int lane_bits) {
-  Wide<T> w[kTapsALane], d[kTapsALane] = {};
-  process_filter_row<kGradient>(a, global_thread() >> lane_bits, HeldTaps<kTapsALane, Dealt>{1 << lane_bits}, w, d);
-}
-
-template <class T, bool kGradient>
-__global__ __launch_bounds__(32) void process_long_filters(const __grid_constant__ Arguments<T> a, Wide<T>* scratch) {
-  Wide<T>* w = scratch + 2ll * blockIdx.x * a.taps;
-  for (int64_t row = blockIdx.x; row < count_filter_rows(a, kGradient); row += gridDim.x) {
-    process_filter_row<kGradient>(a, row, LongTaps{a.taps}, w, w + a.taps);
+  __device__ Place(int64_t blocks, int columns) {
+    const int64_t outer = global_thread() / columns;
+    column = global_thread() - outer * columns;
+    item = outer / blocks, block = outer - item * blocks;
   }
-}
+};
 
 // N channels of one item's rows, with zeros for the rows that are not real.
 template <class T, int N>
@@ -33,13 +29,10 @@ struct Rows {
   Span real;
   int64_t stride;
 
-  __device__ Stored<T, N> fetch(int64_t row) const {
-    return real.holds(row) ? load_stored<N>(first + row * stride) : Stored<T, N>{};
-  }
-
   template <int kCount>
   __device__ auto load(int64_t row) const {
-    const auto stored = generate<kCount>([&](int i) { return fetch(row + i); });
+    const auto stored = generate<kCount>(
+        [&](int i) { return real.holds(row + i) ? load_stored<N>(first + (row + i) * stride) : Stored<T, N>{}; });
     return generate<kCount>([&](int i) { return widen<T, N>(stored[i]); });
   }
 };
@@ -63,6 +56,8 @@ class UncutTaps {
   int first_[kRows], count_[kRows];
 };
 
+// From x to y. The gradient of x is the same sum `transposed`: from d_y, with the taps reversed and each taken from the
+// filter of the row that is read.
 template <class T, int N, bool kDynamic, bool kCuts>
 __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Arguments<T> a, bool transposed,
                                                    int64_t blocks) {
@@ -71,21 +66,24 @@ __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Argum
   if (place.item >= a.items()) return;
   const int channel = place.column * N;
   const int64_t t = place.block * kWindow, step_stride = a.heads * a.taps;
-  const Pass<T> pass(a, place.item, transposed);
-  const Rows<T, N> rows{pass.from + channel, pass.readable, a.channels()};
+  const Bounds bounds = a.bounds_of(place.item);
+  const int64_t count = transposed ? a.inputs : a.steps, others = transposed ? a.steps : a.inputs;
+  const int padding = transposed ? a.taps - 1 - a.padding : a.padding;
+  const Rows<T, N> rows{(transposed ? a.d_y : a.x) + place.item * others * a.channels() + channel,
+                        transposed ? bounds.outputs : bounds.inputs, a.channels()};
   const Wide<T>* filter = a.filters + (kDynamic ? place.item * a.steps * step_stride + channel / a.depth * a.taps
                                                 : place.item / a.batch * a.taps * a.channels() + channel);
 
   const UncutTaps<kWindow, kCuts> uncut(a, place.item, t, transposed);
   Pack<V, kWindow> sums = {};
   for (int first = 0; first < a.taps; first += kTile) {
-    const auto window = rows.template load<kWindow + kTile - 1>(t + first - pass.padding);
+    const auto window = rows.template load<kWindow + kTile - 1>(t + first - padding);
 #pragma unroll
     for (int i = 0; i < kTile; ++i) {
       if (first + i >= a.taps) break;
       const int tap = transposed ? a.taps - 1 - first - i : first + i;
       if constexpr (kDynamic) {
-        const int64_t step = transposed ? t + first + i - pass.padding : t;
+        const int64_t step = transposed ? t + first + i - padding : t;
 #pragma unroll
         for (int r = 0; r < kWindow; ++r) {
           const Wide<T> weight = uint64_t(step + r) < a.steps ? filter[(step + r) * step_stride + tap] : 0;
@@ -100,9 +98,11 @@ __global__ __launch_bounds__(kBlock) void convolve(const __grid_constant__ Argum
       }
     }
   }
+  T* to = (transposed ? a.d_x : a.y) + (place.item * count + t) * a.channels() + channel;
+  const Span live = transposed ? bounds.inputs : bounds.outputs;
 #pragma unroll
   for (int r = 0; r < kWindow; ++r) {
-    if (t + r < pass.rows) store<N>(pass.to + (t + r) * a.channels() + channel, pass.live.holds(t + r) ? sums[r] : V{});
+    if (t + r < count) store<N>(to + int64_t(r) * a.channels(), live.holds(t + r) ? sums[r] : V{});
   }
 }
 
@@ -139,10 +139,8 @@ __global__ __launch_bounds__(kBlock) void correlate_dynamic(const __grid_constan
                              for (int n = 0; n < N; ++n) dots[r * kTile + i] += d_y[n] * x[n];
                            });
     }
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (auto& dot : dots) dot += __shfl_xor_sync(~0u, dot, distance);
-    }
+    for (auto& dot : dots) dot = sum_lanes(dot, lanes);
     if (!exists || lane > 0) continue;
 #pragma unroll
     for (int i = 0; i < kTile * kTile; ++i) {
@@ -174,49 +172,46 @@ __global__ __launch_bounds__(kBlock) void correlate_lightweight(const __grid_con
 }
 
 template <class T, bool kGradient>
-Failure launch_filters(const Arguments<T>& a, Wide<T>* long_rows, Stream stream) {
-  if (a.taps > kMostHeldTaps)
-    return launch(process_long_filters<T, kGradient>, {kLongFilterWarps, 32}, stream, a, long_rows);
+Failure launch_filters(const Arguments<T>& a, Stream stream) {
   // Lightweight rows are few, and long in scratch, so they get all the lanes that they can use.
-  const int lane_bits = bits_for(a.dynamic ? ceil_div(a.taps, kTapsALane) : a.taps, 5);
+  const int lane_bits = bits_for(a.dynamic ? ceil_div(a.taps, 2) : a.taps, 5);
   const int64_t threads = count_filter_rows(a, kGradient) << lane_bits;
   return launch(process_filters<T, kGradient>, {ceil_div(threads, kBlock), kBlock}, stream, a, lane_bits);
 }
 
 template <class T, int N, bool kCuts>
-Failure launch_all(const Arguments<T>& a, bool backward, Wide<T>* long_rows, Stream stream) {
+Failure launch_all(const Arguments<T>& a, bool backward, Stream stream) {
   const auto grid = [&](int64_t threads_an_item) {
     return Grid{ceil_div(a.items() * threads_an_item, kBlock), kBlock};
   };
   const int64_t blocks = ceil_div(backward ? a.inputs : a.steps, kWindow), columns = a.channels() / N;
-  JAXGRAD_TRY((launch_filters<T, false>(a, long_rows, stream)));
+  JAXGRAD_TRY((launch_filters<T, false>(a, stream)));
   JAXGRAD_TRY(launch(a.dynamic ? convolve<T, N, true, kCuts> : convolve<T, N, false, kCuts>, grid(blocks * columns),
                      stream, a, backward, blocks));
   if (!backward) return nullptr;
 
   if (a.dynamic) {
-    int lanes = 1;
-    while (lanes < 8 && 2 * lanes * N <= a.depth) lanes *= 2;
+    const int lanes = std::bit_floor(unsigned(lesser(greater(a.depth / N, 1), 8)));
     JAXGRAD_TRY(
         launch(correlate_dynamic<T, N, kCuts>, grid(ceil_div(a.steps, kTile) * a.heads * lanes), stream, a, lanes));
   } else {
     JAXGRAD_TRY(
         launch(correlate_lightweight<T, N, kCuts>, grid(a.chunks() * ceil_div(a.taps, kTile) * columns), stream, a));
   }
-  return launch_filters<T, true>(a, long_rows, stream);
+  return launch_filters<T, true>(a, stream);
 }
 
 }  // namespace
 
 template <class T>
-Failure launch_direct(const Arguments<T>& a, bool backward, Wide<T>* rows, Stream stream) {
+Failure launch_direct(const Arguments<T>& a, bool backward, Stream stream) {
   constexpr int kVector = 16 / sizeof(Wide<T>);
   const bool aligned = (a.dynamic ? a.depth : a.channels()) % kVector == 0;
-  if (a.resets) return launch_all<T, 1, true>(a, backward, rows, stream);
-  return (aligned ? launch_all<T, kVector, false> : launch_all<T, 1, false>)(a, backward, rows, stream);
+  if (a.resets) return launch_all<T, 1, true>(a, backward, stream);
+  return (aligned ? launch_all<T, kVector, false> : launch_all<T, 1, false>)(a, backward, stream);
 }
 
-#define JAXGRAD_INSTANTIATE(T) template Failure launch_direct(const Arguments<T>&, bool, Wide<T>*, Stream);
+#define JAXGRAD_INSTANTIATE(T) template Failure launch_direct(const Arguments<T>&, bool, Stream);
 JAXGRAD_FLOAT_TYPES(JAXGRAD_INSTANTIATE)
 
 }  // namespace jaxgrad::conv

@@ -25,9 +25,13 @@ struct Teams {
 };
 
 template <class Reducer>
-constexpr int kBlocksAProcessor = SumsHeads<Reducer>                      ? 4
+constexpr int kBlocksAProcessor = SumsHeads<Reducer> ? (sizeof(typename Reducer::Fetched) <= 48 ? 6 : 4)
                                   : sizeof(typename Reducer::State) <= 16 ? 8
                                                                           : 5;
+
+// The sums over a head take registers for each edge too.
+template <class Reducer>
+constexpr int kTurnEdges = SumsHeads<Reducer> ? lesser(kEdgesAtOnce<Reducer>, 4) : kEdgesAtOnce<Reducer>;
 
 template <class State>
 __device__ State from_lane(const State& state, int distance) {
@@ -60,7 +64,7 @@ __device__ auto sum_heads(const Reducer& reducer, const Pack<typename Reducer::F
 template <class Reducer>
 __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t node, uint32_t first, uint32_t end,
                      int way, int ways, int head_lanes) {
-  constexpr int kAtOnce = kEdgesAtOnce<Reducer>;
+  constexpr int kAtOnce = kTurnEdges<Reducer>;
   auto state = Reducer::empty();
   for (first += way * kAtOnce; first < end; first += kAtOnce * ways) {
     // Past the end, row 0 is fetched, which needs no branch.
@@ -89,7 +93,7 @@ __device__ void run_block(const AnyArguments& a, const Teams& teams, const Hubs&
   const int lanes = teams.lanes, ways = 1 << teams.way_bits;
   const uint32_t outer = quotient_if_any(block, teams.blocks), item = quotient_if_any(outer, teams.slices),
                  group = quotient_if_any(item, a.batch);
-  const int64_t thread = int64_t(block - outer * teams.blocks) * kBlock + threadIdx.x,
+  const int64_t thread = int64_t(block - outer * teams.blocks) * kBlock + threadIdx.x % kBlock,
                 team = __umul64hi(thread + 1, teams.reciprocal);
   const int place = thread - team * (lanes * ways), way = place >> teams.lane_bits,
             vector = (outer - item * teams.slices - way) * lanes + place;
@@ -132,15 +136,18 @@ __global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate(
 }
 
 // Both phases in one cooperative launch, for a graph so small that a launch takes longer than its work. The loops cost
-// registers, which a large graph needs for more blocks.
+// registers, which a large graph needs for more blocks. A processor's blocks are launched as one, since the grid takes
+// longer to meet the more blocks it has.
 template <class Reducer, class AnyArguments>
-__global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate_at_once(
-    const __grid_constant__ AnyArguments a, const __grid_constant__ Pack<Teams, kPhases> teams, Hubs hubs) {
+__global__ __launch_bounds__(kBlock* kBlocksAProcessor<Reducer>,
+                             1) void aggregate_at_once(const __grid_constant__ AnyArguments a,
+                                                       const __grid_constant__ Pack<Teams, kPhases> teams, Hubs hubs) {
 #pragma unroll 1
   for (int phase = kCuts; phase < kPhases; ++phase) {
     if (phase == kNodes) cooperative_groups::this_grid().sync();
 #pragma unroll 1
-    for (uint32_t block = blockIdx.x; block < uint32_t(teams[phase].all_blocks); block += gridDim.x)
+    for (uint32_t block = threadIdx.x / kBlock * gridDim.x + blockIdx.x; block < uint32_t(teams[phase].all_blocks);
+         block += blockDim.x / kBlock * gridDim.x)
       run_block<Reducer>(a, teams[phase], hubs, phase == kCuts, block);
   }
 }
@@ -175,7 +182,7 @@ void widen_teams(Teams& teams, int64_t count, int turns_a_chunk, int vector_byte
 
 template <class Reducer, class T>
 Teams form_teams(const Arguments<T>& a, int chunk, Phase phase) {
-  constexpr int kAtOnce = kEdgesAtOnce<Reducer>, kVectorBytes = Reducer::Lanes::kCount * sizeof(T);
+  constexpr int kAtOnce = kTurnEdges<Reducer>, kVectorBytes = Reducer::Lanes::kCount * sizeof(T);
   Teams teams{.vectors = a.features.count / Reducer::Lanes::kCount,
               .cuts = a.index.reach > chunk ? ceil_div(a.edges, chunk) : 0};
   const int64_t count = phase == kCuts ? teams.cuts : a.index.nodes,
@@ -210,9 +217,12 @@ Failure launch_reducer(const AnyArguments& a, const Hubs& hubs, Stream stream) {
   JAXGRAD_TRY(device_limits(-1, device));
   const int64_t resident = device.processors * kBlocksAProcessor<Reducer>,
                 most = greater(cuts.all_blocks, nodes.all_blocks);
-  if (cuts.all_blocks > 0 && most <= kMostRounds * resident)
-    return launch(aggregate_at_once<Reducer, AnyArguments>,
-                  {.blocks = lesser(most, resident), .threads = kBlock, .cooperative = true}, stream, a, teams, hubs);
+  if (cuts.all_blocks > 0 && most <= kMostRounds * resident) {
+    const int joined = ceil_div(lesser(most, resident), device.processors);
+    const Grid grid{
+        .blocks = lesser<int64_t>(most, device.processors), .threads = joined * kBlock, .cooperative = true};
+    return launch(aggregate_at_once<Reducer, AnyArguments>, grid, stream, a, teams, hubs);
+  }
   for (const Phase phase : {kCuts, kNodes})
     JAXGRAD_TRY(launch(aggregate<Reducer, AnyArguments>, {teams[phase].all_blocks, kBlock}, stream, a, teams[phase],
                        hubs, phase));

@@ -68,7 +68,7 @@ class Product {
 #pragma unroll
         for (int i = 0; i < 4 * kRows; ++i) {
           const int k = i / (2 * kRows), row = i / 2 % kRows, m = i % 2;
-          multiply_tile<kPrecise>(sums[k % kChains][row][m], tile(row, half * 4 + k * 2 + m), b[2 * k], b[2 * k + 1]);
+          mma<T, kPrecise>(sums[k % kChains][row][m], tile(row, half * 4 + k * 2 + m), b[2 * k], b[2 * k + 1]);
         }
       }
     };
@@ -111,15 +111,6 @@ class Product {
     const int index =
         (warp_ % plan_.row_warps * plan_.row_panels + row_panel) * (kPanelRows / 4) + threadIdx.x % 32 / 4;
     return {index / kSums / (plan_.units / 4), index / kSums % (plan_.units / 4), index % kSums};
-  }
-
-  template <bool kPrecise>
-  static __device__ void multiply_tile(Pack<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
-    if constexpr (kPrecise) {
-      mma<T>(sum, generate<4>([&](int i) { return tf32_remainder(a[i]); }), b0, b1);
-      mma<T>(sum, a, tf32_remainder(b0), tf32_remainder(b1));
-    }
-    mma<T>(sum, a, b0, b1);
   }
 
   // The depth goes by (sender, gate, unit). Padding loads the first weights and drops them, which needs no branch.

@@ -20,8 +20,7 @@ Failure launch_persistent(const void* kernel, const void* arguments, const Shape
     if (grid) JAXGRAD_TRY(fill(scratch, kEmpty & 0xff, plan.mailbox_bytes(), stream));
     const int64_t blocks = lesser(plan.teams_a_launch, teams - first) * plan.blocks;
     const void* const addresses[] = {arguments, &plan, &first, &precise, &scratch};
-    JAXGRAD_TRY(launch(kernel, {blocks, block_threads(plan.helpers), plan.shared_bytes, plan.cluster, grid}, stream,
-                       addresses));
+    JAXGRAD_TRY(launch(kernel, {blocks, plan.threads(), plan.shared_bytes, plan.cluster, grid}, stream, addresses));
   }
   return nullptr;
 }

@@ -15,11 +15,11 @@ class Warmer {
                     int64_t first_item) {
     const int first_unit = m.rank * m.plan.units, units = lesser(m.plan.units, a.shape.hidden - first_unit);
     int plane = cell_thread() / kSlice, row_bytes = 0;
-    if (plane-- == 0 && a.flags) next_ = a.flags, row_bytes = 1;
-    Sweep::each_input(a, [&](const auto* array, int planes) {
+    if (plane-- == 0 && a.flags) next_ = reinterpret_cast<const uint8_t*>(a.flags), row_bytes = sizeof(*a.flags);
+    Sweep::each_input(a, [&](const void* array, int planes, int bytes) {
       if (array && plane >= 0 && plane < planes) {
-        next_ = reinterpret_cast<const uint8_t*>(array + plane * a.shape.hidden + first_unit);
-        row_bytes = planes * a.shape.hidden * sizeof(*array), last_ = (units - 1) * sizeof(*array);
+        next_ = static_cast<const uint8_t*>(array) + (plane * a.shape.hidden + first_unit) * bytes;
+        row_bytes = planes * a.shape.hidden * bytes, last_ = (units - 1) * bytes;
       }
       plane -= planes;
     });
