@@ -12,7 +12,6 @@ from jaxgrad._arrays import usual_promotion, wide
 from jaxgrad._layers.design import Design, Initializer, Parameter, Params, Scaled, initializer
 from jaxgrad.ops.dropout import dropout
 from jaxgrad.ops.rnn import elman_cell
-from jaxgrad.ops.rnn_layer import run_layer
 from jaxgrad.ops.rnn_stack import run_stack
 from jaxgrad.reference import cells
 from jaxgrad.types import EGRUOutput, RNNWeights
@@ -153,21 +152,26 @@ class Recurrent(Design):
     def __call__(
         self, params: Params, x: Any, state: Any, key: jax.Array | None, **controls: Any
     ) -> tuple[list[Any], Any]:
-        """Each layer's outputs, and the final states."""
+        """As `run_stack`."""
         given = [[layer[name] for name in self.directions] for layer in params["layers"]]
         layers, x = self.cast(self.to_weights(params), x=x)
         keys = [None] * 3 if key is None else jax.random.split(key, 3)
+        if key is not None and self.recurrent_dropout_rate > 0:
+            layers = [
+                tuple(self._drop_connections(w, keys[1], 2 * i + d) for d, w in enumerate(layer))
+                if self.bidirectional
+                else self._drop_connections(layer, keys[1], 2 * i)
+                for i, layer in enumerate(layers)
+            ]
 
-        def run(i: int, x: jax.Array, directions: Sequence[RNNWeights], states: Sequence[Any]) -> Any:
-            if key is not None and self.recurrent_dropout_rate > 0:
-                directions = [self._drop_connections(w, keys[1], 2 * i + d) for d, w in enumerate(directions)]
-            options = self._own_options(given[i]) | {"zoneout_mask": self._zoneout_mask(x, keys[2], i)}
-            return run_layer(
-                self.cell, x, directions, states, implementation=self.implementation, **options, **controls
-            )
+        def own_options(i: int, x: jax.Array) -> dict[str, Any]:
+            return self._own_options(given[i]) | {"zoneout_mask": self._zoneout_mask(x, keys[2], i)}
 
-        rate = 0.0 if key is None else self.dropout_rate
-        return run_stack(self.check, run, x, layers, state, rate, keys[0], self.implementation)
+        rate, options = 0.0 if key is None else self.dropout_rate, controls | {"implementation": self.implementation}
+        differ = self.zoneout_rate != 0 or self.cell is cells.EGRU
+        return run_stack(
+            self.check, self.cell, x, layers, state, rate, keys[0], options, own_options if differ else None
+        )
 
     def _own_options(self, directions: list[Params]) -> dict[str, Any]:
         return {}

@@ -186,11 +186,7 @@ def stacked(
     kind, options = _unwrap(check, cell)
     given = {"lengths": lengths, "mask": mask, "resets": resets, "implementation": implementation}
     options |= {option: value for option, value in given.items() if value is not None}
-
-    def run(_: int, *arguments: Any) -> Any:
-        return run_layer(kind, *arguments, **options)
-
-    outputs, finals = run_stack(check, run, x, layers, states, dropout_rate, key, options.get("implementation"))
+    outputs, finals = run_stack(check, kind, x, layers, states, dropout_rate, key, options)
     return outputs[-1][0], finals
 
 
