@@ -62,8 +62,9 @@ def calls_of(f, monkeypatch):
 def test_a_buffer_of_the_wrong_size_is_an_error(program, schedule, monkeypatch):
     with force_schedule(schedule):
         calls = calls_of(jax.value_and_grad(lambda x: PROGRAMS[program](x).sum()), monkeypatch)
-    assert len(calls) >= 2
-    assert all(name.startswith(f"jaxgrad_{program.split()[0]}") for name, *_ in calls)
+    own = [name for name, *_ in calls if name != "jaxgrad_graph_sort"]
+    assert len(own) >= 2
+    assert all(name.startswith(f"jaxgrad_{program.split()[0]}") for name in own)
 
     def shrunk(buffers):
         for i, x in enumerate(buffers):

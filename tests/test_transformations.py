@@ -189,7 +189,9 @@ def bound(op, implementation):
 
 
 def kernel_calls(f, *arguments):
-    return len(re.findall(r'custom_call_target="jaxgrad_', jax.jit(f).lower(*arguments).compile().as_text()))
+    return len(
+        re.findall(r'custom_call_target="jaxgrad_(?!graph_sort)', jax.jit(f).lower(*arguments).compile().as_text())
+    )
 
 
 def scanned(f):
@@ -286,7 +288,7 @@ def test_a_profile_shows_the_op_by_name_both_ways(name):
     text = jax.jit(gradient(bound(OPS[name], None))).lower(*examples(OPS[name], None, 1)).compile().as_text()
     calls = [line for line in text.splitlines() if 'custom_call_target="jaxgrad_' in line]
     assert len(calls) > 1
-    assert all(f"jaxgrad.{name.split()[0]}" in line for line in calls)
+    assert all(f"jaxgrad.{'Graph' if 'graph_sort' in line else name.split()[0]}" in line for line in calls)
 
 
 @every_op

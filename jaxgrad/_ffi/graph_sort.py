@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgrad._arrays import Arrays, is_symbolic
 from jaxgrad._ffi import devices, library
@@ -25,7 +26,10 @@ def sort_edges(senders: jax.Array, receivers: jax.Array, counts: tuple[int, int]
             for side, nodes in enumerate(counts)
             for name, size in (("offsets", nodes + 1), ("neighbours", edges), ("ids", edges))
         }
-        return library.invoke("graph_sort", {name: ends[name] for name in ("senders", "receivers")}, results)
+        operands = {name: ends[name] for name in ("senders", "receivers")}
+        return library.invoke(
+            "graph_sort", operands, results, senders=np.int64(counts[0]), receivers=np.int64(counts[1])
+        )
 
     def run(platform: Platform, senders: jax.Array, receivers: jax.Array) -> tuple[Sorted, Sorted]:
         if platform in ("cpu", "other") or devices.obstacle(platform):

@@ -174,12 +174,13 @@ ffi::Error check_on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::Remain
       [&](void* to, int64_t bytes) { return cuda::fill(to, 0, bytes, stream); });
 }
 
-ffi::Error sort_on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+ffi::Error sort_on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, int64_t senders,
+                        int64_t receivers) {
   Buffers b("Graph.from_edges", operands, results);
   const int64_t groups = b.extent(0, 0), batch = b.extent(0, 1), edges = b.extent(0, 2);
   Sorting s{groups * batch, int(edges)};
   for (int side = 0; side < 2; ++side) {
-    const int64_t nodes = b.result_extent(3 * side, 2) - 1;
+    const int64_t nodes = side ? receivers : senders;
     b.expect(nodes >= 0 && greater(nodes, edges) < (1 << 30), "needs under 2^30 nodes and edges");
     s.nodes[side] = nodes, s.ends[side] = b.operand<int32_t>("ends", {groups, batch, edges});
     s.offsets[side] = b.result<int32_t>("offsets", {groups, batch, nodes + 1});
@@ -189,7 +190,8 @@ ffi::Error sort_on_cuda(Stream stream, ffi::RemainingArgs operands, ffi::Remaini
   return b.finish([&] { return launch_sort(s, stream); });
 }
 
-XLA_FFI_DEFINE_HANDLER(kSortOnCuda, sort_on_cuda, bind_cuda(), {kReplayable});
+XLA_FFI_DEFINE_HANDLER(kSortOnCuda, sort_on_cuda, bind_cuda().Attr<int64_t>("senders").Attr<int64_t>("receivers"),
+                       {kReplayable});
 XLA_FFI_DEFINE_HANDLER(kCuda, on_cuda, bind_cuda().Attrs<Options>(), {kReplayable});
 XLA_FFI_DEFINE_HANDLER(kCheckOnCuda, check_on_cuda, bind_cuda());  // synchronises, so it cannot be replayed
 

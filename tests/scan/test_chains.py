@@ -91,8 +91,10 @@ def test_what_is_passed_on_goes_by_chunks_if_it_is_large(reverse, monkeypatch):
         return jg.scan(step, (h, 0.0), xs, reverse=reverse, implementation=implementation)[0]
 
     assert_like_lax_scan(run, (W[0, 0], H[0], xs))
-    compiled = jax.jit(functools.partial(run, implementation="kernel")).lower(W[0, 0], H[0], xs).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < len(xs) * H[0].nbytes / 4
+    lower = functools.partial(jax.jit(functools.partial(run, implementation="kernel")).lower, W[0, 0], H[0])
+    # A GPU's kernel has scratch memory, however few the steps.
+    few, many = (lower(x).compile().memory_analysis().temp_size_in_bytes for x in (xs[:10], xs))
+    assert many - few < len(xs) * H[0].nbytes / 4
 
 
 def test_the_reason_names_the_line_in_the_layer_that_does_not_fit():
