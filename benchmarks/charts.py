@@ -12,6 +12,7 @@ BLUE, GREY = "#2b6cb0", "#777777"
 LABELS = {
     "scan": "any step",
     "staged": "any step, with norms or two products",
+    "stacked": "LSTM and GRU in applications",
     "lstm": "LSTM",
     "gru": "GRU",
     "egru": "event-based GRU",
@@ -51,7 +52,7 @@ def draw_speed(report: Any) -> None:
     axes.minorticks_off()
     axes.set_yticks(range(len(leads)), leads)
     axes.invert_yaxis()
-    axes.set_title(f"Speed against the best peer, forward plus backward ({report['device']})", fontsize=11)
+    figure.suptitle(f"Speed against the best peer, forward plus backward ({report['device']})", fontsize=11)
     axes.set_xlabel("Dots are workloads, and bars their geometric mean")
     figure.savefig(DOCS / "speed.png", dpi=110)
 
