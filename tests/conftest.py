@@ -6,6 +6,7 @@ import pytest
 
 from jaxgrad._ffi import devices, library
 from jaxgrad._transforms.operation import warn_once
+from jaxgrad.ops import rnn_overlap
 
 # Several test processes share one GPU, and the mesh tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -57,4 +58,16 @@ def gpus(monkeypatch):
 
     warn_once.cache_clear()
     yield install
+    jax.clear_caches()
+
+
+@pytest.fixture
+def overlapping(monkeypatch):
+    """Every one-way stack runs in waves of three chunks, on the CPU too."""
+    usable = types.SimpleNamespace(cuda_devices=lambda: [None], obstacle=lambda _: None)
+    monkeypatch.setattr(rnn_overlap, "devices", usable)
+    monkeypatch.setattr(rnn_overlap, "choose_chunks", lambda *_: 3)
+    monkeypatch.setattr(rnn_overlap, "_LEAST_STEPS", 0)
+    jax.clear_caches()
+    yield
     jax.clear_caches()

@@ -55,9 +55,10 @@ def recurrent(cell, **options):
     return Op(f, make)
 
 
-def stacked():
+def stacked(directions):
     def make(rng):
-        layers = [(rnn_weights(rng, "gru", 2, 2), rnn_weights(rng, "gru", 2, 2)), rnn_weights(rng, "gru", 4, 2)]
+        first = tuple(rnn_weights(rng, "gru", 2, 2) for _ in range(directions))
+        layers = [first if directions > 1 else first[0], rnn_weights(rng, "gru", 2 * directions, 2)]
         return layers, normal(rng, STEPS, 2), extras(random_key(rng))
 
     def f(layers, x, extra, implementation):
@@ -132,7 +133,8 @@ OPS = {
     "gru": recurrent("gru", reverse=True),
     "rnn": recurrent("tanh", zoneout_mask=0.8),
     "egru": recurrent("egru"),
-    "stacked": stacked(),
+    "stacked": stacked(directions=2),
+    "stacked in waves": stacked(directions=1),
     "scan": scanned_cell("gru_with_resets"),
     "scan of units": scanned_cell("rg_lru"),
     "scan with a norm": scanned_cell("cfc"),
@@ -164,6 +166,12 @@ every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS.keys())
 DATA = (None, 0, extras(None, 0))
 SHARED = (0, None, extras(0, None))
 BY_BATCH = P("data")
+
+
+@pytest.fixture(autouse=True)
+def _overlap_the_one_way_stack(request):
+    if "in waves" in request.node.name:
+        request.getfixturevalue("overlapping")
 
 
 def examples(op, axes, count):
@@ -283,7 +291,7 @@ def test_grad_of_vmap_makes_no_weight_gradient_for_each_example(name):
     assert not any(re.search(rf"-> tensor<13x(?!{STEPS}x)", line) for line in products)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "stacked"])
+@pytest.mark.parametrize("name", [name for name in OPS if not name.startswith("stacked")])
 def test_a_profile_shows_the_op_by_name_both_ways(name):
     text = jax.jit(gradient(bound(OPS[name], None))).lower(*examples(OPS[name], None, 1)).compile().as_text()
     calls = [line for line in text.splitlines() if 'custom_call_target="jaxgrad_' in line]
@@ -314,7 +322,8 @@ def test_checkpoint_policies_see_the_residuals(op):
         offload_dst="pinned_host",
     )
     assert_close(jax.jit(gradient(jax.checkpoint(f, policy=offload)))(*arguments), jax.jit(gradient(f))(*arguments))
-    if op not in (OPS["dropout"], OPS["stacked"]):  # dropout is cheaper to repeat than to keep
+    # Dropout is cheaper to repeat than to keep.
+    if op not in (OPS["dropout"], OPS["stacked"], OPS["stacked in waves"]):
         assert kernel_calls(kept, *arguments) == kernel_calls(gradient(f), *arguments)
 
 

@@ -16,24 +16,13 @@ from jaxgrad.reference import cells
 STEPS, FEATURES, HIDDEN = 23, 5, 19
 
 
-@pytest.fixture
-def _three_chunks(gpus, monkeypatch):
-    if jax.default_backend() != "gpu":
-        gpus(H100)
-    monkeypatch.setattr(rnn_overlap, "choose_chunks", lambda *_: 3)
-    monkeypatch.setattr(rnn_overlap, "_LEAST_STEPS", 0)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 def make(cell, batch, steps=STEPS, features=FEATURES, hidden=HIDDEN, count=3, dtype="float32"):
     rng = np.random.default_rng(0)
     layers = [rnn_weights(rng, cell, hidden if i else features, hidden, dtype) for i in range(count)]
     return normal(rng, *batch, steps, features, dtype=dtype), layers
 
 
-@pytest.mark.usefixtures("_three_chunks")
+@pytest.mark.usefixtures("overlapping")
 @pytest.mark.parametrize(
     ("cell", "dtype", "steps", "features"),
     [("lstm", "float32", 23, 5), ("gru", "float32", 24, 37), ("gru", "bfloat16", 23, 19), ("tanh", "float32", 2, 5)],
@@ -55,7 +44,7 @@ def test_waves_give_what_the_layers_give_in_turn(cell, dtype, steps, features, w
     assert_close(got, want, TOLERANCE[dtype])
 
 
-@pytest.mark.usefixtures("_three_chunks")
+@pytest.mark.usefixtures("overlapping")
 def test_vmap_over_sequences_and_over_weights():
     x, layers = make("gru", (2, 3))
     many = jax.tree.map(lambda w: jnp.stack([w, -w]), layers)
@@ -68,7 +57,7 @@ def test_vmap_over_sequences_and_over_weights():
     assert_close(got, want)
 
 
-@pytest.mark.usefixtures("_three_chunks")
+@pytest.mark.usefixtures("overlapping")
 def test_bad_arguments_get_the_usual_errors():
     x, layers = make("gru", (4,))
     with pytest.raises(ValueError, match=r"gru: resets needs shape \(..., time\)"):
