@@ -103,13 +103,14 @@ class Call:
             mask_stride=np.int64(self.mask_stride),
             **{name: np.int64(size) for name, size in sizes.items()},
         )
-        sums = {name: outputs[name] for name in results if name in outputs}
-        for name in sums.keys() & {"d_bias", "d_weights", "d_basis"}:
-            if name == "d_basis" or (name == "d_weights" and not self.dynamic):
-                sums[name] = sums[name].sum((2, -2))
-            elif name == "d_bias" or sums[name].ndim > arrays["weights"].ndim:
-                sums[name] = sums[name].sum(2)
-        return sums
+        # The axes along which `_buffers` has partial sums.
+        parts = {"d_bias": (2,), "d_basis": (2, -2)}
+        if not self.dynamic:
+            parts["d_weights"] = 2, -2
+        elif "basis" in arrays and self.platform == "cuda":
+            parts["d_weights"] = (2,)
+        found = {name: outputs[name] for name in results if name in outputs}
+        return {name: x.sum(parts[name]) if name in parts else x for name, x in found.items()}
 
     def _buffers(self, arrays: Arrays, heads: int) -> tuple[Shapes, Shapes]:
         """The results, and the scratch."""

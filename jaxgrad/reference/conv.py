@@ -75,10 +75,24 @@ def _softmax(filters: jax.Array) -> jax.Array:
     """A few taps go one by one, which XLA fuses with what follows. A reduction would take kernels of its own."""
     if filters.shape[-1] > FEW_TAPS:
         return jax.nn.softmax(filters)
-    taps = jnp.split(filters, filters.shape[-1], -1)
-    highest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, taps))
+    return jnp.concatenate(_softmax_of_taps(jnp.split(filters, filters.shape[-1], -1)), -1)
+
+
+@jax.custom_jvp
+def _softmax_of_taps(taps: list[jax.Array]) -> list[jax.Array]:
+    """Its rule needs only the results. JAX's own would keep the powers and their sum too, in kernels of their own."""
+    highest = functools.reduce(jnp.maximum, taps)
     powers = [jnp.exp(tap - highest) for tap in taps]
-    return jnp.concatenate([power / sum(powers[1:], powers[0]) for power in powers], -1)
+    inverse = 1 / sum(powers[1:], powers[0])
+    return [power * inverse for power in powers]
+
+
+@_softmax_of_taps.defjvp
+def _(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    shares = _softmax_of_taps(*primals)
+    pairs = list(zip(shares, tangents[0], strict=True))
+    mean = functools.reduce(jnp.add, [share * tangent for share, tangent in pairs])
+    return shares, [share * (tangent - mean) for share, tangent in pairs]
 
 
 def from_basis(weights: jax.Array, basis: jax.Array, bounds: jax.Array | None) -> jax.Array:
