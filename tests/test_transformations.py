@@ -197,9 +197,7 @@ def bound(op, implementation):
 
 
 def kernel_calls(f, *arguments):
-    return len(
-        re.findall(r'custom_call_target="jaxgrad_(?!graph_sort)', jax.jit(f).lower(*arguments).compile().as_text())
-    )
+    return re.findall(r'custom_call_target="jaxgrad_(\w*)', jax.jit(f).lower(*arguments).compile().as_text())
 
 
 def scanned(f):
@@ -278,8 +276,8 @@ def test_on_one_device(op, name):
 @every_op
 def test_vmap_is_one_call_each_way_and_the_default_is_the_kernel(op):
     single = kernel_calls(gradient(bound(op, "kernel")), *examples(op, None, 1))
-    mapped = jax.jit(nested(bound(op, None))).lower(*examples(op, 0, 3)).compile().as_text()
-    assert mapped.count('custom_call_target="jaxgrad_') == single > 0
+    mapped = kernel_calls(nested(bound(op, None)), *examples(op, 0, 3))
+    assert len(mapped) == len(single) > 0
 
 
 @pytest.mark.parametrize("name", ["lstm", "stacked", "scan"])
@@ -324,7 +322,10 @@ def test_checkpoint_policies_see_the_residuals(op):
     assert_close(jax.jit(gradient(jax.checkpoint(f, policy=offload)))(*arguments), jax.jit(gradient(f))(*arguments))
     # Dropout is cheaper to repeat than to keep.
     if op not in (OPS["dropout"], OPS["stacked"], OPS["stacked in waves"]):
-        assert kernel_calls(kept, *arguments) == kernel_calls(gradient(f), *arguments)
+        # A graph that is built inside the op is no residual, so a GPU sorts it again.
+        calls = ([name for name in kernel_calls(g, *arguments) if name != "graph_sort"] for g in (kept, gradient(f)))
+        with_policy, without = map(len, calls)
+        assert with_policy == without
 
 
 @every_op
