@@ -47,6 +47,9 @@ class Call:
     def _has_extras(self, arrays: Arrays) -> bool:
         return self._finishes(arrays) or "resets" in arrays
 
+    def _has_rank_parts(self, arrays: Arrays) -> bool:
+        return "basis" in arrays and self.platform == "cuda"
+
     def _plan(self, arrays: Arrays, heads: int) -> Any:
         x, rank = arrays["x"], arrays["basis"].shape[1] if "basis" in arrays else 0
         if self.platform != "cuda":
@@ -107,7 +110,7 @@ class Call:
         parts = {"d_bias": (2,), "d_basis": (2, -2)}
         if not self.dynamic:
             parts["d_weights"] = 2, -2
-        elif "basis" in arrays and self.platform == "cuda":
+        elif self._has_rank_parts(arrays):
             parts["d_weights"] = (2,)
         found = {name: outputs[name] for name in results if name in outputs}
         return {name: x.sum(parts[name]) if name in parts else x for name, x in found.items()}
@@ -128,7 +131,7 @@ class Call:
         if backward:
             filters = heads, plan.head_parts, taps
             d_weights = own(*weights.shape) if self.dynamic else widened(*items, plan.chunks, *filters)
-            if "basis" in arrays and self.platform == "cuda":
+            if self._has_rank_parts(arrays):
                 d_weights = widened(*items, plan.rank_parts, *weights.shape[2:])
             results = {
                 "d_x": own(*x.shape),
