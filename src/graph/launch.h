@@ -35,7 +35,6 @@ struct Sorting {
   const int32_t* ends[2];
   int32_t *offsets[2], *neighbours[2], *ids[2];
 };
-inline constexpr int kSortedNodes = 256;  // by one block
 
 Failure launch_sort(const Sorting& sorting, Stream stream);
 

@@ -3,8 +3,9 @@
 //   score = bias + Σ_d multiplier · term(query, key + edge key)        message = value + edge value
 //
 // The term is a product, or for GATv2 the leaky relu of a sum. A reducer gives the schedule its features' share of each
-// sum, and gets the head's total. Backward, one pass by receiver and one by sender each work the weights out again.
-// With δ = d_out · out, an edge's score gets weight · (dropout · d_out · message − δ).
+// sum, and gets the head's total. Backward, a pass by sender works the weights out again. With δ = d_out · out, an
+// edge's score gets weight · (dropout · d_out · message − δ). A product's queries get a sum of keys weighted by that,
+// which gathers half as much as a pass by receiver. Only GATv2 needs one.
 #pragma once
 
 #include "common/pack.h"
@@ -25,13 +26,16 @@ enum class PairPass : int64_t { kForward, kByReceiver, kBySender };
 template <class T>
 struct PairArguments : Arguments<T> {
   PairPass pass;
-  const T *own_first, *own_second;          // [item, nodes, heads, depth]
-  const T *edge_keys, *edge_values;         // [item, edges, heads, depth], or null
-  const T* bias;                            // [item, edges, heads], or null
-  const Wide<T>* multipliers;               // [item, heads, depth]
-  const Wide<T>* receiver_stats;            // [item, receivers, heads, kHeadStats]: the forward pass's two, and δ
-  T *d_edge_keys, *d_edge_values, *d_bias;  // by receiver. A masked edge's are not written
-  T* d_values;                              // by sender
+  const T *own_first, *own_second;   // [item, nodes, heads, depth]
+  const T *edge_keys, *edge_values;  // [item, edges, heads, depth], or null
+  const T* bias;                     // [item, edges, heads], or null
+  const Wide<T>* multipliers;        // [item, heads, depth]. A product's are one scale
+  const Wide<T>* receiver_stats;     // [item, receivers, heads, kHeadStats]: the forward pass's two, and δ
+  // By sender. A masked edge's are not written.
+  T *d_values, *d_edge_keys, *d_edge_values;
+  Wide<T>*d_scores, *d_products;  // as `bias`; the second is the first times the scale
+
+  bool has_edge_terms() const { return edge_keys || edge_values || bias || d_scores || this->dropout.seeds; }
 };
 
 template <class L>
@@ -99,8 +103,7 @@ class PairBase {
         head_(feature / x.features.sizes[1]),
         group_(x.groups == 1 ? 0 : item / x.batch),
         leak_(Term::kHasValues ? 0 : x.slopes[group_]),
-        multipliers_(
-            L::template widen<Real>(L::fetch(x.multipliers + item * x.features.count + feature, false), false)) {}
+        multipliers_(multipliers_at(x.multipliers + item * x.features.count, feature)) {}
 
   JAXGRAD_INLINE void visit(int32_t node) {
     const int64_t at = row_at(x_->index.nodes, node);
@@ -168,6 +171,9 @@ class PairBase {
   }
 
  private:
+  static JAXGRAD_INLINE V multipliers_at(const Real* row, int feature) {
+    return Term::kHasValues ? V{} + *row : L::template widen<Real>(L::fetch(row + feature, false), false);
+  }
   static JAXGRAD_INLINE V widen(const Row& row) { return Reader<L, T>::widen_known(row); }
   JAXGRAD_INLINE Stats stats_at(int64_t rows, int32_t row) const {
     return *reinterpret_cast<const Stats*>(x_->receiver_stats + head_at(rows, row) * kHeadStats);
@@ -235,12 +241,13 @@ struct PairGradient : PairBase<L, Term, kPass, kEdges> {
     const V d_term = this->multipliers_ * d_score, d_key = d_term * Term::slope(r.key, r.query, this->leak_);
     if constexpr (kBySender) {
       merge(s, {d_key, r.d_out * kept});
-    } else {
-      merge(s, {d_term * Term::slope(r.query, r.key, this->leak_), Term::value(r.query, r.key, this->leak_) * d_score});
       if (kEdges && x_->d_edge_keys) L::store(x_->d_edge_keys + this->row_at(x_->edges, e.id), d_key);
       if (kEdges && x_->d_edge_values) L::store(x_->d_edge_values + this->row_at(x_->edges, e.id), r.d_out * kept);
-      if (kEdges && x_->d_bias && this->leads_head())
-        x_->d_bias[this->head_at(x_->edges, e.id)] = L::narrow_one(d_score);
+      if (!Term::kHasValues || !this->leads_head()) return;
+      if (kEdges && x_->d_scores) x_->d_scores[this->head_at(x_->edges, e.id)] = d_score;
+      x_->d_products[this->head_at(x_->edges, e.id)] = d_term[0];
+    } else {
+      merge(s, {d_term * Term::slope(r.query, r.key, this->leak_), Term::value(r.query, r.key, this->leak_) * d_score});
     }
   }
 
@@ -261,12 +268,14 @@ template <class L, class F>
 auto with_reducer(const PairArguments<typename L::T>& x, F f) {
   const auto with = [&]<class Term, bool kEdges>() {
     if (x.pass == PairPass::kForward) return f(std::type_identity<PairAttention<L, Term, kEdges>>{});
-    if (x.pass == PairPass::kBySender)
-      return f(std::type_identity<PairGradient<L, Term, PairPass::kBySender, kEdges>>{});
-    return f(std::type_identity<PairGradient<L, Term, PairPass::kByReceiver, kEdges>>{});
+    if constexpr (!Term::kHasValues) {
+      if (x.pass == PairPass::kByReceiver)
+        return f(std::type_identity<PairGradient<L, Term, PairPass::kByReceiver, kEdges>>{});
+    }
+    return f(std::type_identity<PairGradient<L, Term, PairPass::kBySender, kEdges>>{});
   };
   const auto with_term = [&]<class Term>() {
-    return x.reads_edges ? with.template operator()<Term, true>() : with.template operator()<Term, false>();
+    return x.has_edge_terms() ? with.template operator()<Term, true>() : with.template operator()<Term, false>();
   };
   return x.slopes ? with_term.template operator()<LeakySumTerm<L>>() : with_term.template operator()<ProductTerm<L>>();
 }

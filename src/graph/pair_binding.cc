@@ -18,7 +18,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxgrad::graph::PairOptions, JAXGRAD_FIELD
 namespace jaxgrad::graph {
 namespace {
 
-constexpr size_t kKeys = 5, kQueries = 7, kSlope = 14, kScratch = 7;
+constexpr size_t kKeys = 5, kQueries = 7, kSlope = 14, kScratch = 8;
 
 template <class T>
 PairArguments<T> read_arguments(Buffers& b, const PairOptions& o) {
@@ -35,6 +35,7 @@ PairArguments<T> read_arguments(Buffers& b, const PairOptions& o) {
   a.pass = PairPass(o.pass), a.mask_stride = o.mask_stride;
   const bool forward = a.pass == PairPass::kForward, by_sender = a.pass == PairPass::kBySender;
   const bool has_values = b.type(kSlope) == ffi::U8;
+  b.expect(forward || by_sender || !has_values, "has no pass by receiver for products");
   const auto rows = [&](int64_t count, int64_t size) { return Extents{a.groups, a.batch, count, size}; };
 
   read_topology(b, a, senders, receivers, by_sender, false);
@@ -55,13 +56,14 @@ PairArguments<T> read_arguments(Buffers& b, const PairOptions& o) {
   a.receiver_stats = b.operand<Wide<T>>("receiver_stats", rows(receivers, o.heads * kHeadStats), forward);
   a.slopes = b.operand<Wide<T>>("slope", {a.groups}, has_values);
   a.dropout = read_dropout<Wide<T>>(b, a.groups, a.batch, kOptional);
-  a.reads_edges = a.edge_keys || a.edge_values || a.bias || a.dropout.seeds;
 
   read_results(b, a, a.index.nodes);
   a.d_values = b.result<T>("d_values", rows(senders, width), !(by_sender && has_values));
   a.d_edge_keys = b.result<T>("d_edge_keys", rows(a.edges, width), kOptional);
   a.d_edge_values = b.result<T>("d_edge_values", rows(a.edges, width), kOptional);
-  a.d_bias = b.result<T>("d_bias", rows(a.edges, o.heads), kOptional);
+  a.d_scores = b.result<Wide<T>>("d_scores", rows(a.edges, o.heads), kOptional);
+  a.d_products = b.result<Wide<T>>("d_products", rows(a.edges, o.heads), !(by_sender && has_values));
+  a.reads_edges = a.has_edge_terms() || a.d_products;
   return a;
 }
 

@@ -98,11 +98,12 @@ def test_a_bias_of_minus_infinity(implementation):
 
 
 @both
-def test_nothing_is_stored_for_each_edge(kind):
+def test_no_features_are_stored_for_each_edge(kind):
     op, arrays = problem(kind, np.random.default_rng(0), 2, 8, on_edges=0)
     text = jax.jit(jax.grad(lambda arrays: jnp.sin(op(arrays)).sum())).lower(arrays).as_text()
     assert "700xi32" in text
-    assert not any(f"700x{size}x" in text for size in (2, 16))
+    assert not any(f"700x{features}x" in text for features in ("2x8", "16"))
+    assert kind == "dot" or "700x2x" not in text  # only products keep their scores' gradients
 
 
 @both

@@ -25,7 +25,6 @@ struct Lanes : S {
     return x;
   }
   static JAXGRAD_INLINE T widen_one(T x) { return x; }
-  static JAXGRAD_INLINE T narrow_one(T x) { return x; }
   static JAXGRAD_INLINE V divide(V a, V b) {
     if constexpr (std::is_integral_v<T>) return V{quotient(a[0], b[0])};
     return a / b;

@@ -88,12 +88,13 @@ __device__ auto fold(const Reducer& reducer, const Segments& segments, int32_t n
 }
 
 template <class Reducer, class AnyArguments>
-__device__ void run_block(const AnyArguments& a, const Teams& teams, const Hubs& hubs, bool on_cuts, uint32_t block) {
+__device__ void run_block(const AnyArguments& a, const Teams& teams, const Hubs& hubs, bool on_cuts, uint32_t block,
+                          uint32_t in_block) {
   using State = typename Reducer::State;
   const int lanes = teams.lanes, ways = 1 << teams.way_bits;
   const uint32_t outer = quotient_if_any(block, teams.blocks), item = quotient_if_any(outer, teams.slices),
                  group = quotient_if_any(item, a.batch);
-  const int64_t thread = int64_t(block - outer * teams.blocks) * kBlock + threadIdx.x % kBlock,
+  const int64_t thread = int64_t(block - outer * teams.blocks) * kBlock + in_block,
                 team = __umul64hi(thread + 1, teams.reciprocal);
   const int place = thread - team * (lanes * ways), way = place >> teams.lane_bits,
             vector = (outer - item * teams.slices - way) * lanes + place;
@@ -132,7 +133,7 @@ __device__ void run_block(const AnyArguments& a, const Teams& teams, const Hubs&
 template <class Reducer, class AnyArguments>
 __global__ __launch_bounds__(kBlock, kBlocksAProcessor<Reducer>) void aggregate(const __grid_constant__ AnyArguments a,
                                                                                 Teams teams, Hubs hubs, Phase phase) {
-  run_block<Reducer>(a, teams, hubs, phase == kCuts, blockIdx.x);
+  run_block<Reducer>(a, teams, hubs, phase == kCuts, global_thread() / kBlock, global_thread() % kBlock);
 }
 
 // Both phases in one cooperative launch, for a graph so small that a launch takes longer than its work. The loops cost
@@ -148,7 +149,7 @@ __global__ __launch_bounds__(kBlock* kBlocksAProcessor<Reducer>,
 #pragma unroll 1
     for (uint32_t block = threadIdx.x / kBlock * gridDim.x + blockIdx.x; block < uint32_t(teams[phase].all_blocks);
          block += blockDim.x / kBlock * gridDim.x)
-      run_block<Reducer>(a, teams[phase], hubs, phase == kCuts, block);
+      run_block<Reducer>(a, teams[phase], hubs, phase == kCuts, block, threadIdx.x % kBlock);
   }
 }
 
@@ -223,9 +224,11 @@ Failure launch_reducer(const AnyArguments& a, const Hubs& hubs, Stream stream) {
         .blocks = lesser<int64_t>(most, device.processors), .threads = joined * kBlock, .cooperative = true};
     return launch(aggregate_at_once<Reducer, AnyArguments>, grid, stream, a, teams, hubs);
   }
+  // A block holds its place until its longest node is done, which costs most where few blocks fit.
+  constexpr int kThreads = SumsHeads<Reducer> ? kBlock / 2 : kBlock;
   for (const Phase phase : {kCuts, kNodes})
-    JAXGRAD_TRY(launch(aggregate<Reducer, AnyArguments>, {teams[phase].all_blocks, kBlock}, stream, a, teams[phase],
-                       hubs, phase));
+    JAXGRAD_TRY(launch(aggregate<Reducer, AnyArguments>, {teams[phase].all_blocks * kBlock / kThreads, kThreads},
+                       stream, a, teams[phase], hubs, phase));
   return nullptr;
 }
 

@@ -39,7 +39,6 @@ struct Lanes {
   }
 
   static __device__ Wide<T> widen_one(T x) { return cuda::widen(x); }
-  static __device__ T narrow_one(Wide<T> x) { return cuda::narrow<T>(x); }
 
   template <class U>
   static __device__ void store(U* to, const V& x) {

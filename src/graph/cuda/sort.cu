@@ -11,6 +11,7 @@ namespace {
 using namespace cuda;
 
 constexpr int kWarps = 32, kThreads = 32 * kWarps, kAtOnce = 8;
+constexpr int kSortedNodes = 256;  // by one block
 
 __global__ __launch_bounds__(kThreads) void sort_edges(const __grid_constant__ Sorting s, int sender_blocks,
                                                        int blocks) {
