@@ -85,6 +85,16 @@ def test_awkward_convolutions_take_the_reference_on_a_gpu(gpus, x, weights, is_k
     assert ("@jaxgrad_conv" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_kernel
 
 
+@pytest.mark.parametrize(
+    ("op", "features", "is_kernel"), [("mul", 128, False), ("add", 128, False), ("mul", 3, True), ("dot", 128, True)]
+)
+def test_large_rows_on_edges_are_left_for_xla_to_fuse(gpus, op, features, is_kernel):
+    gpus(LARGE)
+    graph, x = jg.Graph.from_edges(*np.zeros((2, 2**15), int), 5), jax.ShapeDtypeStruct((5, features), jnp.float32)
+    traced = jax.jit(functools.partial(jg.send_uv, op=op)).trace(graph, x, x)
+    assert ("@jaxgrad_graph" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_kernel
+
+
 def test_streams_of_filters_take_the_reference_on_the_cpu_unless_they_are_dropped():
     def is_kernel(heads, **options):
         arrays = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((512, 512), (512, heads, 4)))

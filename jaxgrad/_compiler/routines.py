@@ -128,7 +128,8 @@ class Training:
             for x in call.inputs
         }
         feeding = [y for y in core.outputs if used & downstream(calls_behind(split.ys, core.outputs.__contains__), [y])]
-        read = [s for s in self.backward(frozenset(core.outputs))[0].reads if s.key[0] != "d_output"]
+        self.usual_backward = self.backward(frozenset(core.outputs))[0]  # with a cotangent for every output
+        read = [s for s in self.usual_backward.reads if s.key[0] != "d_output"]
         self.residuals = list(dict.fromkeys([*multiplied, *read, *(operands.stream("output", y) for y in feeding)]))
 
     def _is_wanted(self, x: Node) -> bool:

@@ -33,7 +33,7 @@ class Convolution(Built, Operation):
     def name(self) -> str:
         return "dynamic_conv" if len(self.options.mask_shape) > 2 else "lightweight_conv"
 
-    def prefers_reference(self, platform: Platform, inputs: Inputs) -> bool:
+    def prefers_reference(self, platform: Platform, inputs: Inputs, constants: Constants) -> bool:
         """With few taps, XLA is faster on large inputs that leave most lanes or steps idle. Its dropout is slow."""
         channels, (heads, taps) = inputs.x.shape[-1], self.options.mask_shape[-2:]
         if taps > _MOST_TAPS[platform] or self.drops or inputs.x.size < _LEAST_ELEMENTS[platform]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jaxgrad._transforms.operation import Multilinear, apply
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.graph import Graph
 from jaxgrad.reference import graph as reference
+
+_LEAST_FUSED_ELEMENTS = 2**22  # fewer stay in the cache
 
 
 class Routes(NamedTuple):
@@ -49,6 +52,11 @@ class Messages(Built, Multilinear):
     @property
     def name(self) -> str:
         return self.label
+
+    def prefers_reference(self, platform: Platform, inputs: tuple[jax.Array, ...], constants: Routes) -> bool:
+        """Rows for the edges take only gathers, which XLA fuses into what reads them. A kernel has to store them."""
+        is_large = constants.graph.num_edges * math.prod(self.features) >= _LEAST_FUSED_ELEMENTS
+        return platform == "cuda" and self.to == "edge" and is_large and not summed_axes(inputs, self.features)
 
     def reference(self, inputs: tuple[jax.Array, ...], constants: Routes) -> jax.Array:
         dtype, edges = inputs[0].dtype, reference.Edges(constants.graph)

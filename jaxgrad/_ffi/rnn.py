@@ -56,7 +56,7 @@ class Recurrent(Built, Operation):
 
     is_data = (Inputs(x=True, weights=False, states=True, thresholds=False), Constants(controls=True, spiking=False))  # type: ignore[arg-type]
 
-    def prefers_reference(self, platform: Platform, inputs: Inputs) -> bool:
+    def prefers_reference(self, platform: Platform, inputs: Inputs, constants: Constants) -> bool:
         """XLA does a single step in fewer launches, and a few steps in less time than padding large weights takes."""
         (*batch, steps, _), hidden = inputs.x.shape, inputs.states[0][0].shape[-1]
 

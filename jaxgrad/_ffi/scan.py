@@ -17,7 +17,7 @@ from jaxgrad._compiler.nodes import Node
 from jaxgrad._compiler.packing import Packing
 from jaxgrad._compiler.planes import WITHIN
 from jaxgrad._compiler.program import Value
-from jaxgrad._compiler.routines import Operands, Routine, Training, inference_routine
+from jaxgrad._compiler.routines import Operands, Training, inference_routine
 from jaxgrad._ffi import scan_sweeps
 from jaxgrad._ffi.rnn_sweeps import HIDDEN_MULTIPLE
 from jaxgrad._transforms.explicit_axes import on_one_mesh, with_automatic_axes
@@ -57,7 +57,7 @@ class FusedScan(Operation):
     def obstacle(self, platform: Platform) -> str | None:
         return scan_sweeps.obstacle(platform)
 
-    def prefers_reference(self, platform: Platform, inputs: Any) -> bool:
+    def prefers_reference(self, platform: Platform, inputs: Any, constants: Any) -> bool:
         """Sums without a product would take a launch each, as in XLA. Padded weights cost in full, off the chip."""
         core = self.core
         return (
@@ -76,10 +76,12 @@ class FusedScan(Operation):
     def forward(self, platform: Platform, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
         operands = _operands(self.core)
         routine = self._training.forward if save else inference_routine(operands)
+        backward = self._training.usual_backward if save and platform == "cuda" else None
+        run = scan_sweeps.Sweep(platform, self.core, routine, self.loop, self.schedule, likely_next=backward)
 
         def sweep(packed: _Packed, flags: Any, _: Any) -> Any:
             streams = {stream.key: x for stream, x in zip(operands.inputs, packed.inputs, strict=True)}
-            carried, written = self._sweep(platform, routine, [packed.initial, packed.held], packed, flags, streams)
+            carried, written = _sweep(run, [packed.initial, packed.held], packed, flags, streams)
             residuals = [(streams | written)[stream.key] for stream in (self._training.residuals if save else ())]
             return carried[..., : len(self.core.slots), :], [written["output", y] for y in self.core.outputs], residuals
 
@@ -186,19 +188,6 @@ class FusedScan(Operation):
         )
         return packed, sum(flags[1:], flags[0]) if flags else None
 
-    def _sweep(
-        self,
-        platform: Platform,
-        routine: Routine,
-        initial: list[Any],
-        packed: _Packed,
-        flags: Any,
-        streams: dict[Any, jax.Array],
-    ) -> Any:
-        sweep = scan_sweeps.Sweep(platform, self.core, routine, self.loop, self.schedule)
-        carry = jnp.concatenate([x for x in initial if x is not None], -2)
-        return sweep(carry, packed.parameters, packed.weights, flags, streams)
-
     def sweep_back(
         self,
         platform: Platform,
@@ -214,7 +203,8 @@ class FusedScan(Operation):
         streams = {stream.key: x for stream, x in zip(training.residuals, residuals, strict=True)}
         streams |= {("d_output", y): d for y, d in given.items()}
         sums = jnp.zeros_like(d_final, shape=(*d_final.shape[:-2], len(training.learned), d_final.shape[-1]))
-        carried, written = self._sweep(platform, routine, [d_final, packed.held, sums], packed, flags, streams)
+        run = scan_sweeps.Sweep(platform, core, routine, self.loop, self.schedule)
+        carried, written = _sweep(run, [d_final, packed.held, sums], packed, flags, streams)
 
         first_sum, groups = len(core.slots) + len(operands.held), len(core.axes.frame.groups)
         learned = {x: carried[..., first_sum + i, :] for i, x in enumerate(training.learned)}
@@ -266,6 +256,13 @@ class FusedScan(Operation):
             )
 
         return jnp.zeros_like(packed.initial), [output(y) for y in self.core.outputs]
+
+
+def _sweep(
+    run: scan_sweeps.Sweep, initial: list[Any], packed: _Packed, flags: Any, streams: dict[Any, jax.Array]
+) -> Any:
+    carry = jnp.concatenate([x for x in initial if x is not None], -2)
+    return run(carry, packed.parameters, packed.weights, flags, streams)
 
 
 def _merged(inputs: Sequence[Any], constants: Sequence[Any]) -> list[Any]:

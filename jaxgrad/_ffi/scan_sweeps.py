@@ -1,6 +1,7 @@
 """Runs a traced step's routine, on whichever schedule suits. `src/rnn/traced_binding.cc` has the layouts."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,7 @@ class Sweep:
     routine: Routine
     loop: Loop
     schedule: str
+    likely_next: Routine | None = None  # compiled meanwhile, for the same sizes
 
     def __call__(
         self, initial: jax.Array, parameters: Any, weights: Any, flags: Any, streams: dict[Any, jax.Array]
@@ -104,7 +106,11 @@ class Sweep:
             }
 
         parameters = arrays["parameters"].shape[1] if "parameters" in arrays else 0
-        call = self._choose(groups, batch, hidden, parameters, "flags" in arrays)
+        sizes = groups, batch, hidden, parameters, "flags" in arrays
+        with ThreadPoolExecutor() as pool:
+            if self.likely_next:  # just to fill the cache: a failure comes again when that routine is lowered
+                pool.submit(dataclasses.replace(self, routine=self.likely_next)._choose, *sizes)
+            call = self._choose(*sizes)
         spare = call.passes.carried - slots
         operands = {
             "initial": jnp.pad(arrays["initial"], [(0, 0), (0, 0), (0, spare), (0, 0)]),

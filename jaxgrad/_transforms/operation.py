@@ -49,7 +49,7 @@ class Computation(abc.ABC):
     def obstacle(self, platform: Platform) -> str | None:
         """Why the kernels for "cpu" or "cuda" cannot run on this machine."""
 
-    def prefers_reference(self, platform: Platform, inputs: Any) -> bool:
+    def prefers_reference(self, platform: Platform, inputs: Any, constants: Any) -> bool:
         """Whether the reference was measured to be faster, and is as repeatable."""
         return False
 
@@ -94,7 +94,7 @@ def apply(op: Computation, implementation: Implementation, inputs: Any, constant
         inputs, constants = rules.vary((inputs, jax.lax.stop_gradient(constants)))
         with jax.named_scope(f"jaxgrad.{op.name}"):
             if implementation == "reference" or (
-                is_symbolic((inputs, constants)) and not rules.takes_kernel("other", inputs)
+                is_symbolic((inputs, constants)) and not rules.takes_kernel("other", inputs, constants)
             ):
                 return op.reference(inputs, constants)
             if isinstance(op, Multilinear):
@@ -129,7 +129,7 @@ class _Rules:
     def vary(self, tree: Any, like: Any = ()) -> Any:
         return vary_together(tree, like) if self.op.varies_together else tree
 
-    def takes_kernel(self, platform: Platform, inputs: Any) -> bool:
+    def takes_kernel(self, platform: Platform, inputs: Any, constants: Any) -> bool:
         if platform == "shapes":
             return True
         if self.implementation == "kernel":
@@ -137,21 +137,21 @@ class _Rules:
             if obstacle := elsewhere if platform == "other" else self.op.obstacle(platform):
                 raise ValueError(f"{self.op.name}: implementation='kernel' cannot run: {obstacle}")
             return True
-        if platform == "other" or self.op.prefers_reference(platform, inputs):
+        if platform == "other" or self.op.prefers_reference(platform, inputs, constants):
             return False
         if obstacle := self.op.obstacle(platform):
             warn_once(obstacle)
         return not obstacle
 
-    def choose(self, kernel: Callable[..., Any], reference: Callable[..., Any], inputs: Any, *others: Any) -> Any:
+    def choose(self, kernel: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> Any:
         @usual_promotion()
-        def run(platform: Platform, inputs: Any, *others: Any) -> Any:
+        def run(platform: Platform, inputs: Any, constants: Any, *others: Any) -> Any:
             with jax.default_matmul_precision(self.precision):
-                if not self.takes_kernel(platform, inputs):
-                    return reference(inputs, *others)
-                return self.vary(kernel(platform, inputs, *others), like=inputs)
+                if not self.takes_kernel(platform, inputs, constants):
+                    return reference(inputs, constants, *others)
+                return self.vary(kernel(platform, inputs, constants, *others), like=inputs)
 
-        return by_platform(run, inputs, *others)
+        return by_platform(run, *arguments)
 
     def forward(self, inputs: Any, constants: Any, *, save: bool) -> tuple[Any, Any]:
         kernel = functools.partial(self.op.forward, save=save)

@@ -89,6 +89,24 @@ def test_second_derivatives_read_no_padding_and_repeat(name):
         assert "scatter" not in run.trace(arrays).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def test_second_derivatives_through_rows_that_xla_gathers():
+    """On a GPU, the default leaves so many rows on the edges to XLA."""
+    rng, nodes, edges = np.random.default_rng(0), 300, 2**15
+    graph = jg.Graph.from_edges(*rng.integers(0, nodes, (2, edges)), nodes, mask=np.arange(edges) > 2)
+    arrays = [normal(rng, nodes, 128), normal(rng, edges, 128)]
+    arrays[1][:3] = np.nan
+
+    def f(x, e, **options):
+        return jg.send_ue_recv(graph, x, e + jg.send_uv(graph, x, x, "mul", **options), reduce="mean", **options)
+
+    run = penalty_gradient(f)
+    assert_close(got := run(arrays), penalty_gradient(functools.partial(f, implementation="kernel"))(arrays))
+    assert_finite(got)
+    assert_identical(run(arrays), got)
+    if HAS_CUDA:
+        assert "scatter" not in run.trace(arrays).lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 def test_the_second_derivative_of_an_aggregation_has_no_row_for_each_edge(reduce):
     graph = problem("max")[0].args[0]
