@@ -30,9 +30,8 @@ struct Arguments {
   bool dynamic, softmax, renormalize;
   int64_t mask_stride;  // between steps, in the dropout mask
 
-  const T* x;  // [item, inputs, channels]
-  const T*
-      weights;  // [item, steps, heads, taps] if dynamic, [item, steps, rank] with a basis, else [group, heads, taps]
+  const T* x;             // [item, inputs, channels]
+  const T* weights;       // [group, heads, taps]; if dynamic [item, steps, heads, taps], or [item, steps, rank]
   const int32_t* bounds;  // [item, 3]: the first real input, the end of those, and the end of the outputs; or null
   Dropout<Wide<T>> dropout;
   T* y;  // [item, steps, channels]; null in the backward pass

@@ -7,7 +7,6 @@
 #include "handlers.h"
 
 namespace jaxgrad::conv {
-namespace {
 
 struct Options {
   int64_t steps, heads, taps, padding, mask_stride;
@@ -15,7 +14,6 @@ struct Options {
   bool extras;  // not left to the buffers, since an empty one may have a null address
 };
 
-}  // namespace
 }  // namespace jaxgrad::conv
 
 #define JAXGRAD_FIELD(name) xla::ffi::StructMember<decltype(jaxgrad::conv::Options::name)>(#name)
@@ -75,18 +73,18 @@ void read_results(Buffers& b, Arguments<T>& a, bool backward, const Plan& p) {
       b.result<Wide<T>>("d_basis", {a.groups, a.batch, p.chunks, a.rank, a.heads, p.head_parts, a.taps}, !a.basis);
 }
 
-template <class Kernels, class T>
+template <cpu::Isa kIsa, class T>
 bool walk(const Arguments<T>& a, bool backward, const cpu::Workers& workers) {
   const int64_t cost = int64_t(a.channels() / 4 + a.heads * (4 + a.rank / 4)) * a.taps, size = Workspace(a).size;
   const int64_t rows = backward ? lesser<int64_t>(a.inputs, kChunk) : 1;
-  return workers.run_ranges(
-      a.items() * (backward ? a.chunks() : a.steps), cost * rows, [&](int64_t begin, int64_t end) {
-        const auto work = cpu::allocate<T>(size);
-        const auto terms = cpu::allocate<const T*>(2 * int64_t(a.taps));
-        if (!work || !terms) throw std::bad_alloc();
-        std::fill_n(work.get(), size, T{});
-        (backward ? Kernels::backward : Kernels::forward)(a, {begin, end}, work.get(), terms.get());
-      });
+  return workers.run_ranges(a.items() * (backward ? a.chunks() : a.steps), cost * rows,
+                            [&](int64_t begin, int64_t end) {
+                              const auto work = cpu::allocate<T>(size);
+                              const auto terms = cpu::allocate<const T*>(2 * int64_t(a.taps));
+                              if (!work || !terms) throw std::bad_alloc();
+                              std::fill_n(work.get(), size, T{});
+                              walk_range<kIsa>(a, backward, {begin, end}, work.get(), terms.get());
+                            });
 }
 
 ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results, Options options) {
@@ -96,7 +94,7 @@ ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
     read_results(b, a, options.backward, Plan(a.inputs));
     return b.finish([&] {
       return cpu::failure_unless(
-          cpu::with_isa([&](auto isa) { return walk<CpuKernels<isa(), T>>(a, options.backward, cpu::Workers(pool)); }));
+          cpu::with_isa([&](auto isa) { return walk<isa()>(a, options.backward, cpu::Workers(pool)); }));
     });
   });
 }

@@ -10,10 +10,7 @@ namespace jaxgrad::conv {
 // Over a range of (item, step) forward, and of (item, chunk) backward. `work` is zeroed, and laid out as `Workspace`.
 // `terms` has room for two pointers a tap.
 template <cpu::Isa kIsa, class T>
-struct CpuKernels {
-  static void forward(const Arguments<T>& a, Span range, T* work, const T** terms);
-  static void backward(const Arguments<T>& a, Span range, T* work, const T** terms);
-};
+void walk_range(const Arguments<T>& a, bool backward, Span range, T* work, const T** terms);
 
 template <class T>
 Failure launch_direct(const Arguments<T>& a, bool backward, Stream stream);

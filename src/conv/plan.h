@@ -14,7 +14,7 @@ inline constexpr int kMostShortTaps = 8;
 inline constexpr int kMostChannels = 1 << 24;  // for the sliding schedule, which keeps a row's bytes in 32 bits
 
 // A sliding block takes four runs of steps, and a thread mostly four channels.
-inline constexpr int kRuns = 4, kLongestRun = 128, kLane = 4;
+inline constexpr int kRuns = 4, kLongestRun = 128, kLane = 4, kFullGpu = 1 << 18;
 inline constexpr int kMostRank = 16, kMostBasisTaps = 4, kBasisChannels = 128;  // of a block
 
 // The rows of a thread's window, and the most channels that it takes of a dynamic head.
@@ -60,8 +60,8 @@ inline Plan plan(const Problem& p) {
 
   plan.schedule = Schedule::kSliding;
   // Longer runs repeat fewer steps at their ends, and shorter ones fill the GPU.
-  constexpr int64_t kFullGpu = 1 << 18;
-  plan.run = p.rank || (p.backward && !p.dynamic) ? kLongestRun : p.taps > 4 ? 64 : 32;
+  const bool is_brief = p.dynamic && !p.backward && p.element_bytes == 2;
+  plan.run = p.rank || (p.backward && !p.dynamic) ? kLongestRun : p.taps > 4 ? 64 : is_brief ? 16 : 32;
   while (plan.run > 16 && p.items * p.rows / plan.run * p.heads * p.depth < kFullGpu) plan.run /= 2;
   plan.chunks = ceil_div(p.rows, kRuns * plan.run), plan.bias_chunks = kRuns * plan.chunks;
   if (p.rows > 0) plan.run = round_up(ceil_div(p.rows, plan.bias_chunks), 4);

@@ -146,6 +146,23 @@ def test_the_longest_runs(kind, depth):
     assert_matches_reference(functools.partial(run, softmax=False, resets=np.arange(2100) % 300 == 0), arguments)
 
 
+@pytest.mark.parametrize(("kind", "depth"), [("lightweight", 1), ("dynamic", 1), ("dynamic", 16), ("basis", 1)])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("bfloat16", {"softmax": False}),
+        ("bfloat16", {"activation": None, "dropout_rate": 0.2, "key": np.zeros(2, np.uint32)}),
+        ("float32", {"softmax": False, "activation": None, "residual": False, "padding": 1}),
+        ("float32", {"padding": 2, "renormalize": True}),
+    ],
+)
+def test_long_stretches_between_cuts(kind, depth, dtype, options):
+    """A GPU takes such steps on a path of their own, in each block that has all its channels."""
+    arguments = jax.tree.map(lambda x: x.astype(dtype), make(kind, 4, steps=330, heads=272 // depth, depth=depth))
+    controls = {"resets": np.arange(330) == 101, "lengths": np.array([330, 250])}
+    assert_matches_reference(functools.partial(run, **controls, **options), arguments, dtype)
+
+
 def test_filters_from_a_basis_are_not_stored():
     rows, shared = make("basis", 4, steps=1024, heads=64, depth=1)
     step = jax.jit(jax.grad(lambda *arguments: run(*arguments, implementation="kernel").sum(), (0, 1)))

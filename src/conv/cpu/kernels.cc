@@ -215,34 +215,24 @@ class Walk {
   const T* window_ = nullptr;
 };
 
-// Calls f(item, its part of the range), where each item has `count`.
-template <class F>
-void each_item(Span range, int64_t count, F f) {
-  for (int64_t item = range.begin / count; item * count < range.end; ++item)
-    f(item, Span{range.begin - item * count, range.end - item * count}.within({0, count}));
-}
-
 }  // namespace
 
 template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::forward(const Arguments<T>& a, Span range, T* work, const T** terms) {
+JAXGRAD_ISA_ENTRY void walk_range(const Arguments<T>& a, bool backward, Span range, T* work, const T** terms) {
   Walk<T> walk(a, work, terms);
-  each_item(range, a.steps, [&](int64_t item, Span steps) {
+  const int64_t count = backward ? a.chunks() : a.steps;
+  for (int64_t item = range.begin / count; item * count < range.end; ++item) {
+    const Span own = Span{range.begin - item * count, range.end - item * count}.within({0, count});
     walk.start(item);
-    for (int64_t step = steps.begin; step < steps.end; ++step) walk.forward(step);
-  });
+    if (backward) {
+      walk.backward({own.begin * kChunk, lesser(own.end * kChunk, a.inputs)});
+    } else {
+      for (int64_t step = own.begin; step < own.end; ++step) walk.forward(step);
+    }
+  }
 }
 
-template <cpu::Isa kIsa, class T>
-JAXGRAD_ISA_ENTRY void CpuKernels<kIsa, T>::backward(const Arguments<T>& a, Span range, T* work, const T** terms) {
-  Walk<T> walk(a, work, terms);
-  each_item(range, a.chunks(), [&](int64_t item, Span chunks) {
-    walk.start(item);
-    walk.backward({chunks.begin * kChunk, lesser(chunks.end * kChunk, a.inputs)});
-  });
-}
-
-template struct CpuKernels<cpu::kIsa, float>;
-template struct CpuKernels<cpu::kIsa, double>;
+template void walk_range<cpu::kIsa>(const Arguments<float>&, bool, Span, float*, const float**);
+template void walk_range<cpu::kIsa>(const Arguments<double>&, bool, Span, double*, const double**);
 
 }  // namespace jaxgrad::conv

@@ -83,8 +83,7 @@ class FromBasis {
     if (i == kGroup - 1) finish_group(j);
   }
 
-  template <class Spare>
-  __device__ void finish(Spare&) const {
+  __device__ void finish(auto&) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int rank = run() * 4 + i;
@@ -116,15 +115,18 @@ class FromBasis {
     float sum = 0;
 #pragma unroll
     for (const auto& of_warp : of_warps) sum += of_warp[threadIdx.x / 4][threadIdx.x % 4];
-    const int row = threadIdx.x % 128 / 16, rank = row / 2 * 4 + threadIdx.x % 4 / 2 * 2 + row % 2;
-    const int run = threadIdx.x / 4 % 4, own = j + threadIdx.x / 128 * 2 + threadIdx.x % 2;
-    if (rank < a_.rank && r_.step(own, run).is(Step::kOwn))
-      a_.d_parts[((r_.item * r_.across + r_.part) * a_.steps + r_.time(own, run)) * a_.rank + rank] = sum;
+    if (rank_ < a_.rank && r_.step(j + step_, threadIdx.x / 4 % 4).is(Step::kOwn))
+      *strided(d_weights_, a_.rank * 4, j) = sum;
   }
 
   const R& r_;
   const Arguments<T>& a_;
   Memory& memory_;
+  // Of the one sum over the warps that this thread takes in each group.
+  const int step_ = threadIdx.x / 128 * 2 + threadIdx.x % 2,
+            rank_ = threadIdx.x % 128 / 32 * 4 + threadIdx.x % 4 / 2 * 2 + threadIdx.x / 16 % 2;
+  float* const d_weights_ =
+      a_.d_parts + ((r_.item * r_.across + r_.part) * a_.steps + r_.time(step_, threadIdx.x / 4 % 4)) * a_.rank + rank_;
   Pack<int, N> heads_;
   Block<T> basis_[kTaps][N / 2], transposed_[kTaps], d_filters_[kTaps];
   Pack<Pair<T>, 2> weights_[2];

@@ -16,7 +16,7 @@ class Dynamic {
   using Row = typename R::Row;
   using V = typename R::V;
   using Fetched = Stored<T, kHeads * kTaps>;
-  using Memory = uint4[kRingGroups][kGroup / kSharing][R::kThreads * (sizeof(Fetched) + 4) / 16];
+  using Memory = uint4[R::kRingGroups][kGroup / kSharing][R::kThreads * (sizeof(Fetched) + 4) / 16];
   static constexpr int kResident = (N * kTaps <= 16 ? 5 : 4) - kBackward;
 
   static __device__ int run() { return threadIdx.x / 32; }
@@ -32,8 +32,8 @@ class Dynamic {
       const int step = own(j, turn * kSharing), odd = skew(r, step), is_live = r.step(step).is(Step::kLive);
       const uint32_t to = shared_address(slot(r, memory, j, turn));
       const auto* from = reinterpret_cast<const uint8_t*>(at(r, r.a.weights, step) - odd);
-      const int bytes = is_live * (odd + kHeads * r.a.taps) * sizeof(T);
-      if (r.a.taps == kTaps) {
+      const int bytes = is_live * (odd + kHeads * r.taps()) * sizeof(T);
+      if (r.taps() == kTaps) {
         for (int byte = 0; byte < sizeof(Fetched); byte += kPiece) copy_async<kPiece>(to + byte, from + byte, is_live);
       } else {
         for (int byte = 0; byte < sizeof(Fetched); byte += 4)
@@ -45,7 +45,7 @@ class Dynamic {
   __device__ auto taps(int j, int i) {
     if (i % kSharing == 0) {
       const T* fetched = slot(r_, memory_, j, i / kSharing) + skew(r_, own(j, i));
-      normalised_ = bit_cast<Rows>(widen<T, kHeads * kTaps>(load_filters<kHeads, kTaps>(fetched, a_.taps)));
+      normalised_ = bit_cast<Rows>(widen<T, kHeads * kTaps>(load_filters<kHeads, kTaps>(fetched, r_.taps())));
       dropped_ = r_.make_filters(own(j, i), heads_, normalised_);
     }
     return generate<kTaps>([&](int k) {
@@ -76,11 +76,10 @@ class Dynamic {
     total = generate<kHeads>(
         [&](int h) { return generate<kTaps>([&](int k) { return step.learns(k) ? total[h][k] : 0; }); });
     r_.pull_back(own(j, i), heads_, normalised_, total);
-    store_filters(at(r_, a_.d_weights, own(j, i)), total, a_.taps);
+    store_filters(at(r_, a_.d_weights, own(j, i)), total, r_.taps());
   }
 
-  template <class Spare>
-  __device__ void finish(Spare&) const {}
+  __device__ void finish(auto&) const {}
 
  private:
   using Rows = Pack<Row, kHeads>;
@@ -98,21 +97,20 @@ class Dynamic {
 
   static __device__ int head(const R& r) { return r.channel >> (__ffs(r.a.depth) - 1); }
 
-  template <class U>
-  static __device__ U* at(const R& r, U* weights, int step) {
+  static __device__ auto* at(const R& r, auto* weights, int step) {
     const int width = r.a.heads * r.a.taps;
     return strided(r.in(weights, r.a.steps, width, head(r) * r.a.taps), width * sizeof(T), step);
   }
 
   // Single words keep off each other's banks at an odd stride.
   static __device__ const T* slot(const R& r, const Memory& memory, int j, int turn) {
-    const int elements = kHeads * kTaps + (r.a.taps < kTaps) * 4 / sizeof(T);
+    const int elements = kHeads * kTaps + (r.taps() < kTaps) * 4 / sizeof(T);
     return reinterpret_cast<const T*>(memory[R::ring_slot(j)][turn]) + threadIdx.x * elements;
   }
 
   // The elements before a filter in its first word.
   static __device__ int skew(const R& r, int step) {
-    return sizeof(T) * kHeads == 2 ? uint64_t(at(r, r.a.weights, step)) / 2 % 2 : 0;
+    return sizeof(T) * kHeads == 2 && r.taps() < kTaps ? uint64_t(at(r, r.a.weights, step)) / 2 % 2 : 0;
   }
 
   const R& r_;

@@ -8,7 +8,7 @@ namespace {
 template <class T, int kTaps, bool kBackward, int N = kLane>
 class Lightweight {
  public:
-  using R = Run<T, N, kTaps, kBackward>;
+  using R = Run<T, N, kTaps, kBackward, 32, sizeof(T) * kTaps == 8 ? 3 : 2>;
   using Row = typename R::Row;
   using V = typename R::V;
   using Memory = Row[R::kThreads];
@@ -39,8 +39,7 @@ class Lightweight {
   }
 
   // Sums over the runs, and then over as many of a head's channels as a warp is sure to have.
-  template <class Spare>
-  __device__ void finish(Spare& spare) const {
+  __device__ void finish(auto& spare) const {
     auto& sums = reinterpret_cast<V(&)[kRuns][kTaps][32]>(spare);
     static_assert(sizeof(sums) <= sizeof(spare));
     __syncthreads();

@@ -14,7 +14,7 @@
 
 namespace jaxgrad::conv {
 
-inline constexpr int kGroup = 4, kRingGroups = 2;  // steps at a time, and the groups that shared memory holds
+inline constexpr int kGroup = 4;  // steps at a time
 
 // All that lengths, resets and the ends of a run mean for one step. A block works it out once for all its channels.
 struct Step {
@@ -30,7 +30,7 @@ struct Step {
 
 // A thread's run and channels. Its steps count from the first that it visits: backward, its rows of d_x need some
 // steps on either side as well.
-template <class Element, int kLanes, int kWindow, bool kIsBackward, int kColumnCount = 32>
+template <class Element, int kLanes, int kWindow, bool kIsBackward, int kColumnCount = 32, int kRing = 2>
 class Run {
  public:
   using T = Element;
@@ -38,7 +38,8 @@ class Run {
   using Row = Pack<float, kWindow>;
   static constexpr int N = kLanes, kTaps = kWindow, kColumns = kColumnCount, kThreads = kRuns * kColumns;
   static constexpr bool kBackward = kIsBackward;
-  static constexpr int kMostSteps = kLongestRun + kTaps;
+  static constexpr uint32_t kWhole = ((1u << kTaps) - 1) * 257 | 31 * Step::kLive;  // every tap and flag
+  static constexpr int kMostSteps = kLongestRun + kTaps, kRingGroups = kRing;       // that shared memory holds
   using Table = Pack<uint32_t, kGroup>[kRuns][(kTaps + kMostSteps) / kGroup + kRingGroups];
 
   const Arguments<T>& a;
@@ -46,6 +47,7 @@ class Run {
   const uint32_t across = ceil_div(a.channels(), kColumns* N), chunk = blockIdx.x / across, part = blockIdx.x % across;
   const int64_t item = chunk / uint32_t(plan.chunks), chunk_start = (chunk - item * plan.chunks) * kRuns * plan.run;
   const int run, channel, begin = kBackward ? a.padding + 1 - a.taps : 0, count = plan.run + kBackward * (a.taps - 1);
+  bool whole = false;  // see with_group()
 
   __device__ Run(const Arguments<T>& a, const Plan& plan, Table& table, int run, int column)
       : a(a), plan(plan), run(run), channel((part * kColumns + column) * N), table_(table) {
@@ -53,28 +55,44 @@ class Run {
     for (uint32_t i = threadIdx.x; i < (kTaps + round_up(count, kGroup) + kRingGroups * kGroup) * kRuns; i += kThreads)
       table[i % kRuns][i / kRuns / kGroup][i / kRuns % kGroup] = describe(bounds, i % kRuns, int(i / kRuns) - kTaps);
     __syncthreads();
+    const int j = threadIdx.x % 32 * kGroup;
+    uint32_t common = j < count && (part + 1) * kColumns * N <= a.channels() ? ~0u : 0;
+#pragma unroll
+    for (int i = 0; i < kRuns * kGroup; ++i) common &= step(lesser(j, count) + i % kGroup, i / kGroup).bits;
+    const bool is_plain = !(a.dynamic && (a.softmax || a.dropout.seeds)) && (!a.residual || a.own_tap() == kTaps - 1);
+    whole_groups_ = __ballot_sync(~0u, is_plain && common == kWhole);
   }
 
+  // Calls f for the group from j on. Most groups of a long sequence are whole for all the block, and get a copy of f in
+  // which this class's answers are constants: that has no branches, and about half the instructions.
+  __device__ void with_group(int j, auto f) {
+    const bool is_whole = kTaps == 4 && uint64_t(whole_groups_) >> j / kGroup & 1;
+    is_whole ? (whole = true, f(), void(whole = false)) : f();
+  }
+
+  __device__ int taps() const { return whole ? kTaps : a.taps; }
   static __device__ uint32_t ring_slot(int j) { return uint32_t(j + kTaps) / kGroup % kRingGroups; }
   __device__ int64_t time(int j, int run) const { return chunk_start + run * plan.run + begin + j; }
-  __device__ Step step(int j, int run) const { return {reinterpret_cast<const uint32_t*>(table_[run])[kTaps + j]}; }
-  __device__ Step step(int j) const { return {step(j, run).bits & exists_}; }
+  __device__ Step step(int j, int run) const {
+    return {whole ? kWhole : reinterpret_cast<const uint32_t*>(table_[run])[kTaps + j]};
+  }
+  __device__ Step step(int j) const { return {whole ? kWhole : step(j, run).bits & exists_}; }
 
   __device__ Pack<Step, kGroup> group(int j) const {
+    if (whole) return generate<kGroup>([](int) { return Step{kWhole}; });
     const auto bits = load_shared<Words<kGroup>>(shared_address(table_[run]) + (kTaps + j) * 4);
     return generate<kGroup>([&](int i) { return Step{bits[i] & exists_}; });
   }
 
   // This thread's place at its step 0, in an [item, rows, width] array.
-  template <class U>
-  __device__ U* in(U* array, int64_t rows, int width, int offset) const {
+  __device__ auto* in(auto* array, int64_t rows, int width, int offset) const {
     return array + (item * rows + time(0, run)) * width + offset;
   }
 
   // From dynamic heads' weights to their filters. `w` is left as it was before dropout.
   template <int kHeads>
   __device__ Pack<Row, kHeads> make_filters(int j, const Pack<int, kHeads>& heads, Pack<Row, kHeads>& w) const {
-    if (a.softmax) {
+    if (a.softmax && !whole) {
       const Step counted = a.renormalize ? step(j) : Step{~0u};
 #pragma unroll
       for (Row& row : w.at) {
@@ -89,7 +107,7 @@ class Run {
   __device__ void pull_back(int j, const Pack<int, kHeads>& heads, const Pack<Row, kHeads>& w,
                             Pack<Row, kHeads>& d) const {
     d = dropped(j, heads, d);
-    if (!a.softmax) return;
+    if (!a.softmax || whole) return;
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) softmax(j).pull_back(w[h].at, d[h].at);
   }
@@ -106,7 +124,7 @@ class Run {
 
   template <int kHeads>
   __device__ Pack<Row, kHeads> dropped(int j, const Pack<int, kHeads>& heads, const Pack<Row, kHeads>& rows) const {
-    if (!a.dropout.seeds) return rows;
+    if (!a.dropout.seeds || whole) return rows;
     return generate<kHeads>([&](int h) { return drop(a, item, time(j, run), heads[h], rows[h]); });
   }
 
@@ -123,13 +141,14 @@ class Run {
   }
 
   const Table& table_;
+  uint32_t whole_groups_;
   const uint32_t exists_ = channel < a.channels() ? ~0u : 0;
 };
 
 template <class Filters>
 struct WindowMemory {
   using R = typename Filters::R;
-  Stored<typename R::T, R::N> rows[kRingGroups][kGroup][1 + R::kBackward][R::kThreads];
+  Stored<typename R::T, R::N> rows[R::kRingGroups][kGroup][1 + R::kBackward][R::kThreads];
   typename R::Table table;
   typename Filters::Memory own;
 };
@@ -138,10 +157,10 @@ template <class Filters, class R = typename Filters::R, class T = typename R::T>
 __global__ __launch_bounds__(R::kThreads, Filters::kResident) void slide(const __grid_constant__ Arguments<T> a,
                                                                          const __grid_constant__ Plan plan) {
   using V = typename R::V;
-  constexpr int N = R::N, kTaps = R::kTaps;
+  constexpr int N = R::N, kTaps = R::kTaps, kRingGroups = R::kRingGroups;
   extern __shared__ __align__(16) uint8_t shared[];
   auto& memory = *reinterpret_cast<WindowMemory<Filters>*>(shared);
-  const R r(a, plan, memory.table, Filters::run(), Filters::column());
+  R r(a, plan, memory.table, Filters::run(), Filters::column());
 
   const int channels = a.channels(), stride = channels * sizeof(T);
   const T *const newest = strided(r.in(a.x, a.inputs, channels, r.channel), stride, kTaps - 1 - a.padding),
@@ -193,34 +212,36 @@ __global__ __launch_bounds__(R::kThreads, Filters::kResident) void slide(const _
       if (step.reaches(k)) f(k);
     }
   };
-  const Step own_tap{1u << a.own_tap()};
-#pragma unroll 1
-  for (int j = 0; j < r.count; j += kGroup) {
-    request(j + (kRingGroups - 1) * kGroup);
+  const auto take = [&](int j, bool activates) {
     const auto steps = r.group(j);
-    wait_for_copies<kRingGroups - 1>();
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      const Step step = steps[i];
+      const Step step = steps[i], own_tap{1u << (r.whole ? kTaps - 1 : a.own_tap())};
       const auto taps = filters.taps(j, i);
       x = shift(x, arrived(j, i, 0)), d_x = shift(d_x, V{});
       V z = bias;
-      if (!R::kBackward || a.silu) each_tap(step, [&](int k) { z = z + taps[k] * x[k]; });
+      if (!R::kBackward || activates) each_tap(step, [&](int k) { z = z + taps[k] * x[k]; });
       if constexpr (R::kBackward) {
         V d_z = arrived(j, i, 1);
         if (a.residual) each_tap(own_tap, [&](int k) { d_x[k] = d_x[k] + d_z; });
-        if (a.silu) d_z = d_z * generate<N>([&](int n) { return silu_slope(z[n]); });
+        if (activates) d_z = d_z * generate<N>([&](int n) { return silu_slope(z[n]); });
         each_tap(step, [&](int k) { d_x[k] = d_x[k] + taps[k] * d_z; });
-        if (a.bias && step.is(Step::kOwn | Step::kLive)) d_bias = d_bias + d_z;
+        if (step.is(Step::kOwn | Step::kLive)) d_bias = d_bias + d_z;
         filters.learn(j, i, step, d_z, x);
         z = d_x[0];
       } else {
-        if (a.silu) z = generate<N>([&](int n) { return silu(z[n]); });
+        if (activates) z = generate<N>([&](int n) { return silu(z[n]); });
         if (a.residual) each_tap(own_tap, [&](int k) { z = z + x[k]; });
       }
       const auto result = step.is(Step::kKeeps) ? narrow<T, N>(z) : Stored<T, N>{};
       if (step.is(Step::kStores)) store_stored<N>(strided(results, stride, j + i), result);
     }
+  };
+#pragma unroll 1
+  for (int j = 0; j < r.count; j += kGroup) {
+    r.with_group(j + (kRingGroups - 1) * kGroup, [&] { request(j + (kRingGroups - 1) * kGroup); });
+    wait_for_copies<kRingGroups - 1>();
+    r.with_group(j, [&] { r.whole&& a.silu ? take(j, true) : take(j, !r.whole && a.silu); });
   }
   wait_for_copies();
   if constexpr (R::kBackward) {
