@@ -10,7 +10,7 @@ from steps import make
 import jaxgrad as jg
 from jaxgrad._ffi.library import HAS_CUDA
 
-SCHEDULES = ["cluster", "grid", "stepwise"]
+SCHEDULES = ["cluster", "grid", "stepwise"]  # those that take any step: a block has no norms
 
 
 def program(step, xs, **options):

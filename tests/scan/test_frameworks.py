@@ -16,13 +16,17 @@ RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X, LENGTHS, HIDDEN = normal(RNG, 3, 7, 5), np.array([7, 2, 5]), 19
 
 
-@pytest.fixture(params=["any", *(pytest.param(name, marks=pytest.mark.gpu) for name in SCHEDULES)])
-def _each_schedule(request):
+@pytest.fixture
+def _schedule(request):
     with forced(request.param):
         yield
 
 
-in_each_schedule = pytest.mark.usefixtures("_each_schedule")
+def in_schedules(*names):
+    chosen = pytest.mark.parametrize(
+        "_schedule", ["any", *(pytest.param(name, marks=pytest.mark.gpu) for name in names)], indirect=True
+    )
+    return lambda test: chosen(pytest.mark.usefixtures("_schedule")(test))
 
 
 def check(apply, params, *inputs):
@@ -108,7 +112,7 @@ def test_a_linen_policy_with_resets_under_vmap_over_seeds():
     check(lambda params, h, x: jax.vmap(Policy().apply)(params, h, (jnp.stack([x, -x]), done)), params, h, X)
 
 
-@in_each_schedule
+@in_schedules(*SCHEDULES)
 def test_a_linen_cell_with_layer_norms_and_dropout():
     class Cell(linen.Module):
         @functools.partial(linen.scan, variable_broadcast="params", split_rngs={"params": False, "dropout": True})
@@ -125,7 +129,7 @@ def test_a_linen_cell_with_layer_norms_and_dropout():
     check(functools.partial(Cell().apply, rngs={"dropout": KEY}), jax.eval_shape(Cell().init, KEY, carry, X), carry, X)
 
 
-@in_each_schedule
+@in_schedules(*SCHEDULES)
 def test_an_nnx_cell_with_an_rms_norm():
     class Model(nnx.Module):
         def __init__(self, rngs):
@@ -157,7 +161,7 @@ class EquinoxModel(eqx.Module):
         return jax.lax.scan(step, (zeros, zeros) if is_lstm else zeros, xs)
 
 
-@in_each_schedule
+@in_schedules(*SCHEDULES)
 @pytest.mark.parametrize("kind", [eqx.nn.LSTMCell, eqx.nn.GRUCell])
 @pytest.mark.parametrize("norm", [eqx.nn.Identity, eqx.nn.LayerNorm])
 def test_equinox_under_vmap(kind, norm):
@@ -167,7 +171,7 @@ def test_equinox_under_vmap(kind, norm):
     assert_close(jax.vmap(jg.fuse_scans(model, implementation="kernel"))(X), jax.vmap(model)(X))
 
 
-@in_each_schedule
+@in_schedules("block", *SCHEDULES)
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "VanillaRNN"])
 def test_haiku(name):
     hk = pytest.importorskip("haiku", exc_type=ImportError)

@@ -74,6 +74,10 @@ JAXGRAD_PTX void store_shared(uint32_t to, const T& value) {
 JAXGRAD_PTX void wait_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+// wait_at() for warps that wait in different places, which bar.sync does not allow.
+JAXGRAD_PTX void meet_at(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 JAXGRAD_PTX void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -133,10 +133,10 @@ class LoneBlock {
                     Own::sequence() < sequences_, Sweep::kStages == 1 ? step_of<Sweep>(0) : 0);
 #pragma unroll 1
     for (int pass = 0; pass <= last_pass_; ++pass) {
-      meet_cells();
+      meet();
       if (Sweep::stage_of(pass) == 0) mover.move(step_of<Sweep>(pass));
     }
-    meet_cells(), meet_cells();
+    meet(), meet();
 #pragma unroll 1
     for (int step = step_of<Sweep>(last_pass_) + 1 - Own::kLag; step < a_.shape.steps; ++step) mover.send(step);
   }
@@ -162,7 +162,7 @@ class LoneBlock {
     const auto finish = [&](int pass) { sweep.settle(), sweep.store(staged(pass), at); };
     // All but step() and what it sends is done while the product is under way.
     const auto take_pass = [&](int pass) {
-      meet_movers();
+      meet();
       const auto sums = product.multiply(operands_ + (pass & 1) * Product::kOperandBytes);
       sweep.fetch(staged(pass), at);
       if (uint32_t(pass - Sweep::kFirstStepPass) >= last_pass_) sweep.skip();
@@ -179,14 +179,12 @@ class LoneBlock {
       take_pass(2 * pair);
       if (2 * pair < last_pass_) take_pass(2 * pair + 1);
     }
-    meet_movers(), finish(last_pass_), meet_movers();
+    meet(), finish(last_pass_), meet();
     if (own < sequences_) sweep.suspend(a_, sequence, unit);
   }
 
  private:
-  // A barrier for each role to wait at, since bar.sync is for threads that all wait in one place.
-  __device__ void meet_movers() const { wait_at(1, threads_), arrive_at(2, threads_); }
-  __device__ void meet_cells() const { arrive_at(1, threads_), wait_at(2, threads_); }
+  __device__ void meet() const { meet_at(1, threads_); }
 
   const Arguments& a_;
   uint8_t *const operands_, *const records_;
