@@ -76,7 +76,7 @@ def advantages(rollout: Rollout, following: Rollout) -> jax.Array:
 
 def train(apply: Any, updates: int, key: jax.Array) -> jax.Array:
     """The share of episodes won in each rollout."""
-    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.01))
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(0.005))
 
     def loss(params: Any, h: jax.Array, rollout: Rollout, advantage: jax.Array) -> jax.Array:
         _, policy, values = apply(params, h, rollout.observations, rollout.resets)
@@ -84,7 +84,7 @@ def train(apply: Any, updates: int, key: jax.Array) -> jax.Array:
         scaled = jax.nn.standardize(advantage, axis=(0, 1))
         gain = jnp.minimum(ratio * scaled, ratio.clip(1 - CLIP, 1 + CLIP) * scaled)
         entropy = -(jnp.exp(policy) * policy).sum(-1)
-        return (jnp.square(values - rollout.values - advantage) / 2 - gain - 0.01 * entropy).mean()
+        return (jnp.square(values - rollout.values - advantage) / 2 - gain - 0.03 * entropy).mean()
 
     def update(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         params, moments, start = carry
