@@ -46,6 +46,8 @@ def test_odd_sizes(schedule, kind, cell):
     case = list(RNN_OPS).index(cell) + 2 * [*KINDS, "float64"].index(kind)
     sizes = SMALL_SIZES if schedule == "block" else ODD_SIZES
     (batch, hidden), rng = sizes[case % len(sizes)], np.random.default_rng(case)
+    if (schedule, kind, cell) == ("block", "float32", "lstm") and not gpu_limits()[0].moves_registers:
+        hidden = min(hidden, 61)  # wider weights fit one block only with the movers' registers
     options = {"lengths": rng.integers(5, STEPS + 4, batch), "resets": rng.random((batch, STEPS)) < 0.1}
     check(cell, schedule, kind, batch, hidden, STEPS, reverse=case % 3 == 0, zoneout_mask=0.9, **options)
 
