@@ -98,6 +98,7 @@ PROGRAMS = {
     "sliding lightweight conv": shaped(jg.lightweight_conv, (3, 300, 136), (17, 3), dtype="bfloat16"),
     "sliding lightweight conv of odd heads": shaped(jg.lightweight_conv, (3, 300, 180), (4, 6)),
     "conv from a basis": shaped(from_basis, (3, 300, 132), (3, 300, 13), (13, 132, 4), dtype="bfloat16"),
+    "conv from a basis of fewer taps": shaped(from_basis, (3, 300, 132), (3, 300, 13), (13, 132, 3), dtype="bfloat16"),
     "direct conv": shaped(jg.dynamic_conv, (3, 70, 18), (3, 70, 2, 67)),
     "direct lightweight conv": shaped(jg.lightweight_conv, (2, 70, 602), (2, 9)),
     "long conv": shaped(functools.partial(jg.dynamic_conv, **KEYED), (2, 300, 6), (2, 300, 2, 261)),

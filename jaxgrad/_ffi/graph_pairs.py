@@ -21,7 +21,7 @@ from jaxgrad._transforms.operation import Operation
 from jaxgrad._transforms.platforms import Platform
 from jaxgrad.graph import Graph
 from jaxgrad.reference.dropout import Noise
-from jaxgrad.reference.graph import Edges, Pairs, pair_attention, where_real
+from jaxgrad.reference.graph import Edges, Pairs, pair_attention, where_real, with_roles
 
 _LEAST_DEPTH, MOST_DEPTH = native.pair_depths
 _PASSES = ("forward", "receiver", "sender")
@@ -97,9 +97,7 @@ class PairAttention(Built, Operation):
 def _from_products(platform: Platform, graph: Graph, inputs: Pairs, by_sender: Arrays) -> Arrays:
     """The gradients that follow from those of the dot products, and of the scores."""
     dtype = roomy(inputs.keys.dtype)
-    keys = [
-        (x.astype(dtype), role) for x, role in ((inputs.keys, "sender"), (inputs.edge_keys, "edge")) if x is not None
-    ]
+    keys = [(x.astype(dtype), role) for x, role in with_roles(inputs.keys, inputs.edge_keys)]
     call = GraphCall("message", "receiver", "mul", widen=len(keys) > 1)
 
     def sum_of_keys(weights: jax.Array) -> Any:

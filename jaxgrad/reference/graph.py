@@ -121,21 +121,23 @@ class Pairs(NamedTuple):
     multipliers: jax.Array  # one row, of at least float32: the scale, or GATv2's attention
 
 
+def with_roles(of_senders: jax.Array, of_edges: jax.Array | None) -> list[tuple[jax.Array, str]]:
+    """The terms of a key or a value, each with whose rows it has."""
+    return [(of_senders, "sender")] + ([] if of_edges is None else [(of_edges, "edge")])
+
+
 def pair_attention(edges: Edges, inputs: Pairs, negative_slope: jax.Array | None, noise: Noise | None) -> jax.Array:
     """GATv2's with a slope, and otherwise that of dot products."""
     keys, values, queries, edge_keys, edge_values, bias, multipliers = jax.tree.map(
         lambda x: x.astype(wide(x.dtype)), inputs
     )
 
-    def given(of_senders: jax.Array, of_edges: jax.Array | None) -> list[tuple[jax.Array, str]]:
-        return [(of_senders, "sender")] + ([] if of_edges is None else [(of_edges, "edge")])
-
     scores: Any
     if negative_slope is None:
-        scores = sum(edges.dot(queries * multipliers, *each) for each in given(keys, edge_keys))
+        scores = sum(edges.dot(queries * multipliers, *each) for each in with_roles(keys, edge_keys))
     else:
-        z = sum(edges.gather(*each) for each in [(queries, "receiver"), *given(keys, edge_keys)])
+        z = sum(edges.gather(*each) for each in [(queries, "receiver"), *with_roles(keys, edge_keys)])
         scores, values = (jax.nn.leaky_relu(z, negative_slope) * multipliers).sum(-1), keys
     weights = dropout(edge_softmax(edges, scores if bias is None else scores + bias), noise)[..., None]
-    out: Any = sum(edges.weighted_sum(rows, weights, role) for rows, role in given(values, edge_values))
+    out: Any = sum(edges.weighted_sum(rows, weights, role) for rows, role in with_roles(values, edge_values))
     return out.astype(inputs.keys.dtype)
